@@ -57,8 +57,13 @@ def abandon() -> None:
 
 class Profiler:
     def __init__(
-        self, folder: Path, warn: Callable[[str], None], on_disk_error: Callable[[OSError], None]
+        self,
+        folder: Path,
+        warn: Callable[[str], None],
+        on_disk_error: Callable[[OSError], None],
+        allowed: bool,
     ) -> None:
+        self._allowed = allowed
         self._folder = folder
         self._warn = warn
         self._on_disk_error = on_disk_error
@@ -80,6 +85,8 @@ class Profiler:
         self._spoiled = self._thread is not None
 
     def start(self, on_device: bool) -> bool:
+        if not self._allowed:
+            return False
         if self._foreign or _profiler_enabled():
             self._warn(
                 "The program runs a profiler of its own, so truestep took no detailed window meanwhile."

@@ -46,9 +46,11 @@ _MOST_SWALLOWED = 3
 class Session:
     _running: "Session | None" = None
 
-    def __init__(self, title: str, folder: Path, code: UserCode, limits: Limits | None = None) -> None:
+    def __init__(
+        self, title: str, folder: Path, code: UserCode, limits: Limits | None = None, windowed: bool = True
+    ) -> None:
         self.folder = folder
-        self.recording = Recording(title=encodable(title), cores=_cores())
+        self.recording = Recording(title=encodable(title), cores=_cores(), windowed=windowed)
         self.pid = os.getpid()
         self.times_stopped = 0
         self.told: list[str] = []  # the warnings that have been printed already
@@ -243,6 +245,7 @@ class Session:
             self._places,
             self.folder,
             self._limits.steps,
+            self.recording.windowed,
             guard=self.guard,
             warn=self.warn,
             paused=self._sampler.skip,

@@ -28,6 +28,7 @@ class Watch:
         places: Places,
         folder: Path,
         most_steps: int | None,
+        windowed: bool,
         guard: Callable[..., Any],
         warn: Callable[[str], None],
         paused: Callable[[], None],
@@ -37,7 +38,7 @@ class Watch:
         self.version = str(torch.__version__)
         self.device = DeviceClock(torch.cuda)
         self._guard = guard
-        self._profiler = Profiler(folder / WINDOWS, warn, on_disk_error)
+        self._profiler = Profiler(folder / WINDOWS, warn, on_disk_error, windowed)
         self.windows = Windows(self._profiler, LineTracer(places), self.device, warn, most_steps)
         self.steps = Steps(places, self.device, self.windows, paused)
         beats = Beats(places, self.steps)

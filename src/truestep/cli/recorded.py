@@ -20,7 +20,9 @@ from truestep.ranks.launch import launch_of
 from truestep.ranks.parts import Note
 
 
-def recorder_for(target: Target, steps: int | None, seconds: float | None, outputs: Outputs) -> Recorder:
+def recorder_for(
+    target: Target, steps: int | None, seconds: float | None, windowed: bool, outputs: Outputs
+) -> Recorder:
     plan = Plan(
         title=str(target),
         start=os.getcwd(),
@@ -28,6 +30,7 @@ def recorder_for(target: Target, steps: int | None, seconds: float | None, outpu
         foreign=_launchers(),
         steps=steps,
         seconds=seconds,
+        windowed=windowed,
     )
     if launch := launch_of(os.environ):
         note = Note(rank=launch.rank, world_size=launch.world_size, launch=launch.key, agent=launch.agent)

@@ -34,6 +34,7 @@ class Plan(Struct, kw_only=True):
     foreign: list[str]
     steps: int | None
     seconds: float | None
+    windowed: bool
 
 
 class Recorder:
@@ -42,7 +43,8 @@ class Recorder:
         self.plan = plan
         self.folder = folder
         self.limits = RankLimits(plan.steps, plan.seconds)
-        self.session = Session(plan.title, folder, UserCode(plan.start, plan.own, plan.foreign), self.limits)
+        code = UserCode(plan.start, plan.own, plan.foreign)
+        self.session = Session(plan.title, folder, code, self.limits, plan.windowed)
         self.launches: list[Path] = []  # the folders of the ranks that it has started
         # Called once, when the recording has been saved. It is told whether the program was cut short.
         self.on_end: Callable[[bool], None] = lambda _hurried: None

@@ -26,6 +26,7 @@ _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 @click.option(
     "--out", type=click.Path(path_type=Path), metavar="DIR", help="Save the run here, not under .truestep/."
 )
+@click.option("--no-windows", is_flag=True, help="Never start torch.profiler: time and sample only.")
 @json_option
 @html_option
 @click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as for python -m.")
@@ -36,6 +37,7 @@ def run(
     steps: int | None,
     seconds: float | None,
     out: Path | None,
+    no_windows: bool,
     json_file: Path | None,
     html_file: Path | None,
     module: bool,
@@ -56,6 +58,5 @@ def run(
     target.check()
     if part_of:
         return partial(run_recorded, target, relaunched_recorder(part_of))
-    return partial(
-        run_recorded, target, recorder_for(target, steps, seconds, Outputs(out, json_file, html_file))
-    )
+    outputs = Outputs(out, json_file, html_file)
+    return partial(run_recorded, target, recorder_for(target, steps, seconds, not no_windows, outputs))

@@ -143,6 +143,7 @@ class Recording(Struct, kw_only=True):
     seconds: float = 0.0
     cores: int = 1
     sampled: bool = True
+    windowed: bool = True  # False with `--no-windows`
     device_name: str | None = None
     loops: list[LoopRecord] = []
     outside: Samples = {}
