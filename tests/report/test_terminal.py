@@ -116,6 +116,26 @@ def test_an_explanation_alone_leaves_nothing_worth_changing():
     assert "It only waits." in text
 
 
+@pytest.mark.parametrize("saves", [0.0, None])
+def test_no_explanation_is_cut_and_none_takes_the_best_fixs_place(saves):
+    explanations = [
+        Finding(
+            "misplaced-wait",
+            "train.py:14",
+            loop,
+            saves,
+            f"Wait {loop}. " * 30,
+            f"Leave {loop}.",
+            explains=True,
+        )
+        for loop in (0, 1)
+    ]
+    others = [Finding("cudnn-benchmark", "train.py:7", 0, None, "Why. " * 60, "Try this.")] * 9
+    text = words(made_up.report(findings=[*explanations, *others]))
+    assert all(f"{each.why}Fix: {each.fix}" in text for each in explanations)
+    assert text.count("Try this.") == 1
+
+
 def test_the_fix_that_saves_most_of_the_run_is_shown_before_larger_shares_of_a_brief_loop():
     brief = [Finding("hot-line", "train.py:27", 1, 0.9, "Why. " * 60, "Mend the brief loop.")] * 9
     report = made_up.report(

@@ -27,6 +27,7 @@ def findings_of(loops: Sequence[Evidence]) -> list[Finding]:
             fix=each.proposal.fix,
             changes_results=each.proposal.changes_results,
             overlaps=sorted(numbers[other] for other in each.overlaps),
+            explains=each.proposal.explains,
         )
         for index, each in judged
     ]

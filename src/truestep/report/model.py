@@ -126,6 +126,7 @@ class Finding:
     changes_results: bool = False
     overlaps: list[int] = field(default_factory=list)
     rank: int | None = None
+    explains: bool = False  # it proposes no change, and says why a line only looks slow
 
 
 @dataclass

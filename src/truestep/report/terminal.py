@@ -11,6 +11,7 @@ from truestep.report.text import counted, duration, percent, printable, short_wh
 _HEIGHT = 40
 _NARROWEST, USUAL_WIDTH, WIDEST = 40, 100, 120
 _LEAST_TABLE, _MOST_TABLE = 8, 20
+_MOST_EXPLAINED = 6  # loops: as many as are ever named
 
 
 class _Detail(NamedTuple):
@@ -23,7 +24,7 @@ class _Detail(NamedTuple):
     input_parts: int
 
 
-# Tried in turn until the report fits. Warnings and the best fix are never cut.
+# Tried in turn until the report fits. Warnings, explanations and the best fix are never cut.
 _DETAILS = [
     _Detail(5, 8, 3, 3, 6),
     _Detail(3, 6, 2, 2, 5),
@@ -92,12 +93,16 @@ class _Screen:
     def _findings(self, detail: _Detail) -> list[Line]:
         findings = self._report.findings
         lines = self._say(wording.no_findings(self._report), GOOD)
+        told = [index for index, each in enumerate(findings) if each.explains and each.loop < _MOST_EXPLAINED]
         # Gains are shares of their own loops. The room goes to those that save most of the whole run.
-        ranked = sorted(range(len(findings)), key=lambda index: -self._time_saved(findings[index]))
-        for index in sorted(ranked[: detail.findings]):
-            lines += self._finding(index, findings[index], in_full=index in ranked[: detail.fixes])
-        if len(findings) > detail.fixes:
-            hidden = len(findings) - detail.findings
+        ranked = sorted(
+            (index for index in range(len(findings)) if index not in told),
+            key=lambda index: -self._time_saved(findings[index]),
+        )
+        for index in sorted(told + ranked[: detail.findings]):
+            lines += self._finding(index, findings[index], in_full=index in told + ranked[: detail.fixes])
+        if len(ranked) > detail.fixes:
+            hidden = len(ranked) - detail.findings
             more = f"{counted(hidden, 'more finding')}, and every fix," if hidden > 0 else "Every fix is"
             lines += self._say(f"{more} in the HTML and JSON reports.", DIM, "   ")
         return lines

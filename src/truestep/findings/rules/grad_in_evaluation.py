@@ -19,7 +19,7 @@ from truestep.findings.detail.statements import (
     tree_of,
 )
 from truestep.findings.evidence import Evidence
-from truestep.findings.proposal import Cut, Proposal
+from truestep.findings.proposal import WORTH, Cut, Proposal
 from truestep.trace.timeline import Frame
 
 _FEWEST_NODES = 2
@@ -124,7 +124,8 @@ def _proposal(evidence: Evidence, operations: Operations, nodes: dict[Operation,
         *_body(evidence, quoted(statement) if statement else "output = model(batch)"),
     )
     # It is worth saying for the memory alone.
-    return Proposal("grad-in-evaluation", frame, why, fix, Cut(factor), explains=evidence.account is not None)
+    least = 0.0 if evidence.account else WORTH
+    return Proposal("grad-in-evaluation", frame, why, fix, Cut(factor), least=least)
 
 
 def _bookkeeping(operations: Operations, nodes: dict[Operation, int]) -> dict[Site, float]:
