@@ -9,7 +9,7 @@ import runpy
 import pytest
 import torch
 
-from tests.findings.device.helpers import CUDA
+from tests.findings.device.helpers import CUDA, REAL_CARD
 from tests.running import Script, record, run_json
 from tests.simulated import cases, recorder, where
 from tests.simulated.cases import example
@@ -199,6 +199,7 @@ def plainly(request, monkeypatch):
     return lambda name: runpy.run_path(str(example(name).path))
 
 
+@pytest.mark.parametrize("plainly", ["cpu", REAL_CARD], indirect=True)
 def test_the_mended_loss_is_the_same_loss(plainly):
     slow, mended = plainly("moved_wait"), plainly("moved_wait_mended")
     assert mended["loss"].item() == pytest.approx(slow["loss"].item(), rel=0.02)

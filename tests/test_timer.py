@@ -390,11 +390,23 @@ def test_on_a_gpu_earlier_work_is_left_out(reads_back):
 
 @pytest.mark.cuda
 def test_on_a_gpu_a_graph_can_be_captured_around_a_timer_and_its_replay_timed():
-    value, graph, t = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph(), Timer()
+    graph, t = torch.cuda.CUDAGraph(), Timer()
+    spin()
+    with Timer() as plain:
+        spin()
     with torch.cuda.graph(graph), t:
-        value += 1
+        spin()
     assert math.isnan(t.ms)
     with t:
         graph.replay()
-    assert t.ms > 0
+    assert t.ms == pytest.approx(plain.ms, rel=0.5)
+
+
+@pytest.mark.cuda
+@pytest.mark.real_card("it reads computed values")
+def test_on_a_gpu_a_graph_captured_around_a_timer_does_its_work_once_for_each_replay():
+    value, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), Timer():
+        value += 1
+    graph.replay()
     assert value.item() == 1

@@ -219,19 +219,34 @@ def waits_forbidden():
         torch.cuda.set_sync_debug_mode("default")
 
 
+computed_values = pytest.mark.real_card("it reads computed values")
+
+
 @pytest.mark.cuda
 @pipelines
 @placements
-def test_on_cuda_the_host_never_waits_and_the_batches_are_the_cpus(monkeypatch, name, placement):
+def test_on_cuda_the_host_never_waits_and_the_batches_have_the_cpus_form(monkeypatch, name, placement):
     set_placement(monkeypatch, placement)
     loader = loader_on("cuda", name)
     with waits_forbidden():
         found = epochs(loader)
-    assert found[0][0][0][0].is_cuda
+    assert all(field.is_cuda for batches, _ in found for batch in batches for field in batch)
+    assert outline(found) == outline(epochs(loader_on(None, name)))
+    assert f"{placement} cuda" in loader.explain()
+
+
+@pytest.mark.cuda
+@computed_values
+@pipelines
+@placements
+def test_on_cuda_the_batches_are_the_cpus(monkeypatch, name, placement):
+    set_placement(monkeypatch, placement)
+    found = epochs(loader_on("cuda", name))
     assert_same(map_fields(torch.Tensor.cpu, found), epochs(loader_on(None, name)), atol=1e-4)
 
 
 @pytest.mark.cuda
+@pytest.mark.real_card("only a card can show a race")
 def test_streamed_batches_are_intact_while_the_gpu_lags_behind(monkeypatch):
     set_placement(monkeypatch, "streamed to")
     rows, sums = torch.arange(256.0).view(-1, 1).expand(-1, 1 << 18).contiguous(), []
@@ -242,6 +257,7 @@ def test_streamed_batches_are_intact_while_the_gpu_lags_behind(monkeypatch):
 
 
 @pytest.mark.cuda
+@computed_values
 def test_on_cuda_to_tensor_gives_dataloaders_very_values():
     dataset = cifar(v1.ToTensor())
     found = list(Loader(dataset, 5, device="cuda"))
@@ -251,11 +267,18 @@ def test_on_cuda_to_tensor_gives_dataloaders_very_values():
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:truestep")
 def test_on_cuda_a_per_sample_step_adds_no_wait():
-    data = torch.rand(8, 3, 4, 4, device="cuda")
-    loader = Loader(data, 4, transform=torch.sin)
+    loader = Loader(torch.rand(8, 3, 4, 4, device="cuda"), 4, transform=torch.sin)
     with waits_forbidden():
         found = list(loader)
-    assert_same(torch.cat(found), data.sin())
+    assert [(batch.is_cuda, batch.shape) for batch in found] == [(True, (4, 3, 4, 4))] * 2
+
+
+@pytest.mark.cuda
+@computed_values
+@pytest.mark.filterwarnings("ignore:truestep")
+def test_on_cuda_a_per_sample_step_gives_its_values():
+    data = torch.rand(8, 3, 4, 4, device="cuda")
+    assert_same(torch.cat(list(Loader(data, 4, transform=torch.sin))), data.sin())
 
 
 @pytest.mark.cuda

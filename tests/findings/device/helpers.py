@@ -7,6 +7,7 @@ import pytest
 from tests.simulated import recorder, simulate
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+REAL_CARD = pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.real_card("it reads computed values")])
 
 
 def simulated(folder, source, step, count=40, *, kind="train", batch_size=None, **settings):

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import torch
 
-from tests.findings.device.helpers import CUDA, code_of, found, only
+from tests.findings.device.helpers import CUDA, REAL_CARD, code_of, found, only
 from tests.running import record
 
 PREAMBLE = """\
@@ -30,26 +30,34 @@ def run(folder, body, device="cpu"):
     return record(folder, body, f"{PREAMBLE}device, scale = {device!r}, {1 if device == 'cpu' else 4}\n")
 
 
+LARGE_KERNEL = """
+    image = nn.Parameter(torch.rand(2 * scale, 1, 64 * scale, 64 * scale, device=device))
+    filters = torch.randn(4 * scale, 1, 40 * scale, 41 * scale, device=device) / (40 * scale)
+    optimizer = torch.optim.SGD([image], lr=0.0)
+    for _ in range(8 * scale):
+        seen = F.conv2d(image, filters, padding="same")  # conv
+        learn(seen.square().mean())
+"""
+
+
 @on_each_device
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_a_large_kernel_is_named_and_the_rewritten_line_gives_the_same_result(tmp_path, device):
-    body = """
-        image = nn.Parameter(torch.rand(2 * scale, 1, 64 * scale, 64 * scale, device=device))
-        filters = torch.randn(4 * scale, 1, 40 * scale, 41 * scale, device=device) / (40 * scale)
-        optimizer = torch.optim.SGD([image], lr=0.0)
-        for _ in range(8 * scale):
-            seen = F.conv2d(image, filters, padding="same")  # conv
-            learn(seen.square().mean())
-    """
-    recorded = run(tmp_path, body, device)
+def test_a_large_kernel_is_named(tmp_path, device):
+    recorded = run(tmp_path, LARGE_KERNEL, device)
     finding = only(recorded.report, "large-kernel-conv")
     assert recorded.report.findings[0] is finding
     assert (finding.where, finding.changes_results) == (recorded.script.where("conv"), False)
     assert finding.saves > 0.4
     assert "backward included" in finding.why
+
+
+@pytest.mark.parametrize("device", ["cpu", REAL_CARD])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_line_rewritten_for_a_large_kernel_gives_the_same_result(tmp_path, device):
+    recorded = run(tmp_path, LARGE_KERNEL, device)
     names = dict(recorded.variables)
     expected = names.pop("seen")
-    exec(code_of(finding), names)
+    exec(code_of(only(recorded.report, "large-kernel-conv")), names)
     torch.testing.assert_close(names["seen"], expected, atol=0.01, rtol=0.01)
 
 
