@@ -62,6 +62,12 @@ def test_folders_of_repeats_give_an_interval_between_runs(tmp_path, compare):
     assert compare(tmp_path / "a", tmp_path / "b")[0] == 0
 
 
+def test_a_gate_on_single_runs_says_what_they_cannot_show(tmp_path, compare):
+    code, text, _ = compare("--fail-if-slower", "5", steady(tmp_path / "a", 10), steady(tmp_path / "b", 11.5))
+    assert code == 0
+    assert "One run a side can show a slowdown of over 25%, but cannot tell" in " ".join(text.split())
+
+
 def test_a_run_against_itself_passes_with_a_warning(tmp_path, compare):
     run = steady(tmp_path / "a", 10)
     code, text, result = compare("--fail-if-slower", "0", run, run / "run.json")

@@ -74,7 +74,44 @@ def test_two_steps_give_no_interval_and_a_warning():
     ("after", "outcome"), [(5, "passed"), (10.9, "passed"), (11, "passed"), (11.1, "failed")]
 )
 def test_the_gate_fails_only_over_the_limit(after, outcome):
-    assert gate(loop(10), loop(after), 10).outcome == outcome
+    assert gate([loop(10)] * 2, [loop(after)] * 2, 10).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("after", "limit", "outcome"),
+    [(10.4, 5, "passed"), (12, 5, "inconclusive"), (13, 5, "failed"), (14, 50, "passed"), (16, 50, "failed")],
+)
+def test_steady_single_runs_fail_only_beyond_the_noise_between_runs(after, limit, outcome):
+    assert gate(loop(10), loop(after), limit).outcome == outcome
+
+
+def test_single_runs_on_a_busy_machine_raise_no_false_alarm_and_still_show_a_large_slowdown():
+    def busy(ms, seed):
+        """Each process has a pace of its own, and a neighbour takes part of the core for a while."""
+        draw = random.Random(seed)
+        times = wander(ms * draw.lognormvariate(0, 0.04), 200, 0.05, seed)
+        start, length, load = draw.randrange(200), draw.randrange(160), draw.uniform(1, 1.8)
+        return loop([ms * (load if (step - start) % 200 < length else 1) for step, ms in enumerate(times)])
+
+    def failures(after):
+        return sum(
+            gate(busy(10, seed), busy(after, seed + 999), 5).outcome == "failed" for seed in range(100)
+        )
+
+    assert (failures(10), failures(22)) == (0, 100)
+
+
+def test_a_large_slowdown_that_spares_the_first_steps_fails_single_runs():
+    assert gate(loop(10), loop([10.0] * 20 + [40.0] * 80), 5).outcome == "failed"
+
+
+def test_brief_loops_of_single_runs_are_judged_together():
+    def sweep(times):
+        return run(*(loop(ms, f"train.py:{line}") for line, ms in enumerate(times, 1)))
+
+    assert judge(compared(sweep([1] * 40), sweep([1.8] + [1] * 39)), 5).outcome == "inconclusive"
+    result = judge(compared(sweep([1] * 40), sweep([2] * 40)), 5)
+    assert (result.outcome, "40 brief loops are 2.0x slower" in result.reasons[0]) == ("failed", True)
 
 
 def test_noise_between_runs_rarely_fails_the_gate_and_a_real_slowdown_does():
@@ -103,6 +140,7 @@ def test_with_no_interval_the_gate_goes_by_the_ratio_and_says_so():
     result = gate(loop([10.0]), loop([15.0]), 10)
     assert result.outcome == "failed"
     assert "too few steps" in result.reasons[0]
+    assert gate(loop([10.0]), loop([12.0]), 10).outcome == "inconclusive"
 
 
 def test_one_step_of_a_minor_loop_does_not_fail_the_gate():

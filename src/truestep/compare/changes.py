@@ -5,10 +5,11 @@ from typing import Literal
 
 from truestep.attribution.ledger import SHARES, Share
 from truestep.compare.conditions import Doubts
-from truestep.compare.interval import Interval, ratio_interval
+from truestep.compare.interval import Interval, quickest_ratio, ratio_interval
 from truestep.compare.lines import LineMap
-from truestep.compare.loops import Repeated, Side, pair_loops
+from truestep.compare.loops import Repeated, Side
 from truestep.compare.model import Comparison, FindingChange, LineChange, LoopChange, Unmatched
+from truestep.compare.pairing import pair_loops
 from truestep.compare.runs import Run
 from truestep.errors import InputError
 from truestep.report.listing import snippet
@@ -47,7 +48,7 @@ def compare_runs(before_runs: list[Run], after_runs: list[Run]) -> Comparison:
 
 
 def _weight(side: Side, loop: Repeated) -> float:
-    return loop.total_ms / (sum(each.total_ms for each in side.loops) or 1)
+    return loop.total_ms / (side.total_ms or 1)
 
 
 def _unmatched(name: Literal["before", "after"], side: Side, matched: set[int]) -> list[Unmatched]:
@@ -69,6 +70,8 @@ def _loop_change(before: Side, old: Repeated, after: Side, new: Repeated, lines:
         before_ms=old.step_ms,
         after_ms=new.step_ms,
         interval=interval,
+        quickest_ratio=quickest_ratio(old.first, new.first),
+        total_ms=new.total_ms,
         runs=(len(old.passes), len(new.passes)),
         batch_sizes=(old.batch_size, new.batch_size),
         startup_ms=(old.mean(lambda loop: loop.startup_ms), new.mean(lambda loop: loop.startup_ms)),

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterable
 
 from truestep.compare.interval import FEWEST_STEPS, blocks
-from truestep.compare.loops import Repeated, Side, share_code
+from truestep.compare.loops import Repeated, Side
 from truestep.compare.model import Unmatched
+from truestep.compare.pairing import share_code
 from truestep.compare.runs import Pass, Run
 from truestep.report.text import counted, duration, listed, percent
 from truestep.report.wording import loop_name
@@ -135,7 +136,7 @@ class Doubts:
             {re.sub(r"[\d.,]+", "", text): text for run in side.runs[::-1] for text in run.report.warnings}
             for side in self._sides
         )
-        both = [text for text in before.values() if text in after.values()]
+        both = {text: None for key, text in before.items() if after.get(key) == text}
         own = [f"In both: {text}" for text in both]
         for side, texts in zip(self._sides, (before, after), strict=True):
             own += [f"In {side.name}: {text}" for text in texts.values() if text not in both]

@@ -38,6 +38,15 @@ def ratio_interval(before: list[Loop], after: list[Loop]) -> Interval | None:
     return Interval(ratio / factor, ratio * factor, "within-runs" if single else "between-runs")
 
 
+def quickest_ratio(before: Loop, after: Loop) -> float:
+    """Other work on the machine only adds time, and comes and goes: it touches the quickest stretch least."""
+    first, second = (
+        min((ms / count for ms, count in blocks(loop) if ms > 0), default=loop.step_ms)
+        for loop in (before, after)
+    )
+    return second / first
+
+
 def blocks(loop: Loop) -> list[tuple[float, int]]:
     """The timed steps after warm-up as a few long stretches, each as its total time and its steps.
 

@@ -1,21 +1,17 @@
-"""Which loop of one run is which loop of another, and the repeats of a side taken together."""
+"""The repeats of a side, taken together."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import product
 from statistics import fmean
 
-from truestep.compare.lines import LineMap, bare, best_pairs, overlap
+from truestep.compare.lines import LineMap
+from truestep.compare.pairing import pair_loops
 from truestep.compare.runs import Pass, Run
-from truestep.report.listing import loop_rows, source_line
-from truestep.report.model import Finding, Loop, Report
-from truestep.report.text import split_where
+from truestep.report.model import Finding, Loop
 
 # A line as (where, None), or an operator with no line as (None, op).
 SiteKey = tuple[str | None, str | None]
-
-_ALIKE = 0.5
 
 
 @dataclass
@@ -32,9 +28,8 @@ class Repeated:
         for site in run.report.loops[index].sites:
             where = lines.find(site.where)
             self._sites[-1][where, None if where else site.op] += site.true_ms
-        for finding in run.report.findings:
-            if finding.loop == index:
-                self._findings[finding.id, lines.find(finding.where)].append(finding)
+        for finding in run.findings.get(index, []):
+            self._findings[finding.id, lines.find(finding.where)].append(finding)
 
     @property
     def first(self) -> Loop:
@@ -83,53 +78,4 @@ class Side:
             pairs = {i: i for i in range(len(run.passes))} if run is first else pair_loops(run, first, lines)
             for index, ours in pairs.items():
                 self.loops[ours].add(run, index, lines)
-
-
-def pair_loops(old: Run, new: Run, lines: LineMap) -> dict[int, int]:
-    """Indexes of loops. A training loop is paired with an evaluation loop only if there is nothing else."""
-    olds, news = ([i for i, each in enumerate(run.passes) if each.loop.step_ms > 0] for run in (old, new))
-    if len(olds) == len(news) == 1:
-        return {olds[0]: news[0]}
-    scores = {
-        (a, b): _score(old, a, new, b, lines)
-        for a, b in product(olds, news)
-        if {old.passes[a].loop.kind, new.passes[b].loop.kind} != {"train", "eval"}
-    }
-    pairs = best_pairs(scores, _ALIKE)
-    # What is left was rewritten, or is in a trace. It is paired only where there is no choice.
-    left = [(a, b) for a, b in scores if a not in pairs and b not in pairs.values()]
-    same_kind = [(a, b) for a, b in left if old.passes[a].loop.kind == new.passes[b].loop.kind]
-    left = same_kind or left
-    return pairs | {a: b for a, b in left if sum(a == c or b == d for c, d in left) == 1}
-
-
-def share_code(old: Report, before: Loop, new: Report, after: Loop) -> bool:
-    """False only if the text of both loops is at hand, and no line is common to them."""
-    first, second = _text(old, before), _text(new, after)
-    return not (first and second) or bool(first & second)
-
-
-def _score(old: Run, a: int, new: Run, b: int, lines: LineMap) -> float:
-    before, after = old.passes[a], new.passes[b]
-    score = overlap(_text(old.report, before.loop), _text(new.report, after.loop))
-    if after.loop.where and lines.find(before.loop.where) == after.loop.where:
-        score += 0.5
-    # One statement may run several loops, over different data or for different callers.
-    return score + 0.2 * overlap(_traits(before), _traits(after))
-
-
-def _text(report: Report, loop: Loop) -> set[str]:
-    """The loop's own lines, and the lines elsewhere that it runs."""
-    wheres = [site.where for site in loop.sites] + [f"{line.file}:{line.line}" for line in loop.lines]
-    texts = [row.text for row in loop_rows(report, loop)]
-    texts += [source_line(report, where) or "" for where in wheres if split_where(where)]
-    return {text for text in map(bare, texts) if text}
-
-
-def _traits(each: Pass) -> set[str]:
-    traits = {f"kind {each.loop.kind}", f"steps {each.loop.steps + each.loop.warmup_steps}"}
-    if each.record:
-        traits.add(f"function {each.record.frame.function if each.record.frame else ''}")
-        for feed in each.record.feeds:
-            traits |= {f"dataset {feed.dataset}", f"batches {feed.batches}", f"size {feed.batch_size}"}
-    return traits
+        self.total_ms = sum(loop.total_ms for loop in self.loops)

@@ -40,6 +40,8 @@ class LoopChange:
     before_ms: float
     after_ms: float
     interval: Interval | None
+    quickest_ratio: float  # after over before, in the quickest stretch of each side's first run
+    total_ms: float  # of all its steps in a run of AFTER
     runs: tuple[int, int]
     batch_sizes: tuple[int | None, int | None]
     startup_ms: tuple[float, float]

@@ -4,13 +4,14 @@ from bisect import bisect_left
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from truestep.errors import InputError
 from truestep.ranks.traces import by_rank
 from truestep.report.from_path import ranks_in, report_from_path
 from truestep.report.from_trace import report_from_trace
-from truestep.report.model import Loop, Report
+from truestep.report.model import Finding, Loop, Report
 from truestep.trace.find import TraceFile, find_traces, printable
 from truestep.trace.inputs import inputs_of
 from truestep.trace.reader import read_trace
@@ -27,6 +28,7 @@ class Pass:
 
     loop: Loop
     record: LoopRecord | None = None  # None in a trace
+    turn: int = 0  # how many loops of its kind the same statement had run before
     rows: frozenset[int] = frozenset()  # the first dimensions of what the model's first layer took
 
     @property
@@ -44,20 +46,46 @@ class Run:
     passes: list[Pass] = field(init=False)  # one for each of `report.loops`
 
     def __post_init__(self) -> None:
-        self.passes = [Pass(loop, self._record_of(loop), _rows(loop)) for loop in self.report.loops]
+        records = _Records(self.recording.loops if self.recording else [])
+        self.passes = [Pass(loop, *records.of(loop), _rows(loop)) for loop in self.report.loops]
         for loop in self.report.loops:
             loop.windows = []  # they are most of a report's memory, and there may be many repeats
 
-    def _record_of(self, loop: Loop) -> LoopRecord | None:
-        records = [
-            record
-            for record in (self.recording.loops if self.recording else [])
-            if (record.frame.where if record.frame else None) == loop.where and record.kind == loop.kind
-        ]
-        steps = loop.steps + loop.warmup_steps
-        return min(
-            records, key=lambda record: abs(sum(row.count for row in record.rows) - steps), default=None
-        )
+    @cached_property
+    def findings(self) -> dict[int | None, list[Finding]]:
+        """By the index of their loop."""
+        found: dict[int | None, list[Finding]] = {}
+        for finding in self.report.findings:
+            found.setdefault(finding.loop, []).append(finding)
+        return found
+
+
+class _Records:
+    """Finds what was recorded of a report's loop. One statement may have run thousands of loops."""
+
+    def __init__(self, records: list[LoopRecord]) -> None:
+        self._namesakes: dict[tuple[str | None, str | None], list[LoopRecord]] = defaultdict(list)
+        self._by_times: dict[tuple[object, ...], int] = {}
+        lengths = defaultdict(list)
+        for record in records:
+            name = (record.frame.where if record.frame else None, record.kind)
+            turn = len(self._namesakes[name])
+            self._namesakes[name].append(record)
+            self._by_times[(name, *(row.longest / 1e6 for row in record.rows))] = turn
+            lengths[name].append((sum(row.count for row in record.rows), turn))
+        self._lengths = {name: sorted(each) for name, each in lengths.items()}
+
+    def of(self, loop: Loop) -> tuple[LoopRecord | None, int]:
+        """The record, and its turn among those of the same statement and kind."""
+        name = (loop.where, loop.kind)
+        if name not in self._lengths:
+            return None, 0
+        turn = self._by_times.get((name, *(loop.series.longest_ms if loop.series else ())))
+        if turn is None:  # a job's report may show another rank than the one whose recording this is
+            lengths, steps = self._lengths[name], loop.steps + loop.warmup_steps
+            index = bisect_left(lengths, (steps, 0))
+            _, turn = min(lengths[max(index - 1, 0) : index + 1], key=lambda each: abs(each[0] - steps))
+        return self._namesakes[name][turn], turn
 
 
 def load_runs(path: Path) -> list[Run]:

@@ -4,6 +4,7 @@ import math
 from typing import TextIO
 
 from truestep.compare.changes import MOVED
+from truestep.compare.gate import BETWEEN_RUNS
 from truestep.compare.model import Comparison, FindingChange, LineChange, LoopChange
 from truestep.compare.wording import change, span
 from truestep.report import ansi
@@ -14,6 +15,7 @@ from truestep.report.text import counted, duration, listed, percent, short_where
 _BAD = "1;31"
 _NARROWEST = 40
 _MOST_LINES, _MOST_LATER_LINES = 8, 3
+_MOST_REASONS = 10
 _COLUMN = 9
 _GATE = {
     "passed": ("Passed", GOOD),
@@ -167,4 +169,12 @@ def _gate(comparison: Comparison, width: int) -> list[Line]:
         return []
     word, style = _GATE[gate.outcome]
     lines = paragraph(width, f"{word}: --fail-if-slower {gate.percent:g}%", style)
-    return lines + [line for reason in gate.reasons for line in paragraph(width, reason, PLAIN, "  ")]
+    reasons = gate.reasons[:_MOST_REASONS]
+    if more := len(gate.reasons) - len(reasons):
+        reasons.append(f"{counted(more, 'more reason')} in the JSON.")
+    if comparison.runs == (1, 1) and gate.percent < 100 * BETWEEN_RUNS and gate.outcome != "failed":
+        reasons.append(
+            f"One run a side can show a slowdown of over {BETWEEN_RUNS:.0%}, but cannot tell a smaller one "
+            f"from noise. To hold the code to {gate.percent:g}%, give each side a folder of repeats."
+        )
+    return lines + [line for reason in reasons for line in paragraph(width, reason, PLAIN, "  ")]

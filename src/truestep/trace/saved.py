@@ -3,6 +3,7 @@
 import contextlib
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -30,7 +31,11 @@ class SavedRun:
 
     def window_path(self, name: str) -> Path | None:
         """Only a plain file in the run's own folder: a name in a run is never followed as a path."""
-        return next((path for path in _files(self.folder / WINDOWS) if path.name == name), None)
+        return self._windows.get(name)
+
+    @cached_property
+    def _windows(self) -> dict[str, Path]:
+        return {path.name: path for path in _files(self.folder / WINDOWS)}
 
 
 class _Version(msgspec.Struct):
