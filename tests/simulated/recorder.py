@@ -54,7 +54,7 @@ def _cuda(hardware):
 
 
 class _Tracer:
-    displaced, events = False, 0
+    displaced, is_tracing, events, calls, cost = False, True, 0, 0, 0
 
     def __init__(self, program):
         self._program = program
@@ -68,6 +68,8 @@ class _Tracer:
 
 
 class _Profiler:
+    allowed, events = True, 0
+
     def __init__(self, program, folder, slowdown):
         self._program, self._hardware, self._folder = program, program.hardware, folder
         self._slowdown = slowdown
@@ -79,7 +81,7 @@ class _Profiler:
         self._hardware.tracing = self._slowdown
         return True
 
-    def stop(self, keep):
+    def stop(self, keep, count):
         hardware = self._hardware
         hardware.tracing = 1.0
         self._markers.append(self._mark())

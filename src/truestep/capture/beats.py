@@ -117,7 +117,10 @@ class Beats:
     def _replace(self, leader: _Beat, beat: _Beat, call: tuple[int, Subject]) -> None:
         current = self._steps.passes[-1]
         # An evaluation with a loop of its own stays one, until `_interrupt` sees it in every step.
-        if (leader.chain[-1] in beat.chain or not leader.quiet) and current.loop.steps <= _PHASE:
+        is_part = (leader.chain[-1] in beat.chain or not leader.quiet) and current.loop.steps <= _PHASE
+        # A forward pass that is unrolled in a loop of its own can be any length.
+        is_unrolled = leader.kind == "model" and not leader.quiet and beat.chain[-1] in leader.chain[:-1]
+        if is_part or is_unrolled:
             leader.absorbed = current.loop.dropped = True
         self._steps.leave(exact=False)
         # In `for optimizer in optimizers: optimizer.step()`, the loop is the one that also holds backward.

@@ -5,7 +5,9 @@ import traceback
 from itertools import islice
 from types import FrameType
 
-from truestep.capture.limits import LimitReached
+from truestep.capture.limits import comes_of_limit
+
+_FETCHES = ("watched_iter", "watched_next", "watched_relay")
 
 
 def in_finalizer() -> bool:
@@ -18,17 +20,14 @@ def in_finalizer() -> bool:
 
 
 def in_fetch(frame: FrameType | None) -> bool:
-    while frame is not None and not frame.f_code.co_name.startswith("watched_"):
+    while frame is not None and frame.f_code.co_name not in _FETCHES:
         frame = frame.f_back
     return frame is not None
 
 
 def is_unwinding() -> bool:
     """Whether the script is in an `except` or `finally` block because a limit was reached."""
-    error = sys.exc_info()[1]
-    while error is not None and not isinstance(error, LimitReached):
-        error = error.__context__
-    return error is not None
+    return comes_of_limit(sys.exc_info()[1])
 
 
 def takes_signal(frame: FrameType) -> bool:

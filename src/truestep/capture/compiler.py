@@ -99,7 +99,8 @@ class Compiler:
         start, end = handler.run_start_callbacks, handler.run_end_callbacks
 
         def run_start_callbacks(*args: Any) -> None:
-            self._begin(sys._getframe(1))
+            if not any(map(_records_a_graph, args)):
+                self._begin(sys._getframe(1))
             start(*args)
 
         def run_end_callbacks(*args: Any) -> None:
@@ -149,6 +150,11 @@ class Compiler:
             read = self._failures.get(code, 0)
             fresh, self._failures[code] = reasons[read if read <= len(reasons) else 0 :], len(reasons)
             running.guard = _guard_in(str(fresh[0])) if fresh else ""
+
+
+def _records_a_graph(occasion: Any) -> bool:
+    """Inductor calls the same callbacks as it records a CUDA graph of code that is compiled already."""
+    return getattr(getattr(occasion, "callback_trigger", None), "name", None) == "CUDAGRAPH_RECORDING"
 
 
 def _is_compile(frame: FrameType) -> bool:

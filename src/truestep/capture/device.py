@@ -16,12 +16,16 @@ _SHORTEST_NAP, _LONGEST_NAP = 0.0005, 0.1
 _DRIFT = 0.9999
 
 
+class DeviceError(Exception):
+    """CUDA has told us of an error in the program's own work. That error is the cause."""
+
+
 @dataclass(slots=True)
 class Mark:
-    """A point in the device's queue: when the host put it there, and when the device reached it."""
+    """A point in the device's queues: when the host put it there, and when the device reached it."""
 
     host: int
-    event: Any
+    events: list[Any]  # one for each stream in use
     not_before: int
     done: int | None = None
 
@@ -33,7 +37,10 @@ class DeviceClock:
         self.index: int | None = None
         self.hurried = False  # the program is being ended, so do not wait
         self._pending: deque[Mark] = deque()
-        self._last: Mark | None = None
+        self.captures: set[int] = set()  # the ids of the graphs that are being captured, on any thread
+        self.streams: set[tuple[int, int]] = set()  # chosen since the last mark: each id, with its device
+        self._last: tuple[Any, int] | None = None  # the event that the device reached last, and when
+        self._stream: Any = None  # the current one at the last mark
         self._spare: list[Any] = []
         self._looked = -_LOOK_AGAIN
 
@@ -49,15 +56,18 @@ class DeviceClock:
     @property
     def capturing(self) -> bool:
         """While a CUDA graph is captured, asking about an event would break it."""
-        return self.index is not None and bool(self._cuda.is_current_stream_capturing())
+        return bool(self.captures or (self.index is not None and self._cuda.is_current_stream_capturing()))
 
     def mark(self, now: int) -> Mark | None:
-        if (self.index is None and not self._find(now)) or self.capturing:
+        if self.index is None and not self._find(now):
             return None
-        self._poll()
-        event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
-        event.record(self._cuda.current_stream(self.index))
-        mark = Mark(now, event, now)
+        try:
+            if self.capturing:
+                return None
+            self._poll()
+            mark = Mark(now, [self._event_on(stream) for stream in self._streams_in_use()], now)
+        except RuntimeError as error:
+            raise DeviceError from error
         self._pending.append(mark)
         return mark
 
@@ -65,7 +75,10 @@ class DeviceClock:
         """Wait for every mark, in Python so that signals are handled. False if the time ran out."""
         began = time.monotonic()
         while self._pending and not self.capturing:
-            self._poll()
+            try:
+                self._poll()
+            except RuntimeError as error:
+                raise DeviceError from error
             if self._pending:
                 waited = time.monotonic() - began
                 if self.hurried or waited >= seconds:
@@ -83,16 +96,40 @@ class DeviceClock:
         self._looked, self.index = now, gpu_in_use(self._cuda)
         return self.index is not None
 
+    def _streams_in_use(self) -> list[Any]:
+        current = self._cuda.current_stream(self.index)
+        before, self._stream = self._stream, current
+        if not self.streams:
+            return [current]
+        chosen, self.streams = self.streams, set()
+        if before is not None:
+            chosen.add((before.stream_id, before.device_index))
+        # torch's own streams have odd ids. Any other but the default may have been destroyed since.
+        return [current] + [
+            self._cuda.Stream(stream_id=stream, device_index=index, device_type=current.device_type)
+            for stream, index in list(chosen)
+            if index == self.index and stream != current.stream_id and (stream % 2 or not stream)
+        ]
+
+    def _event_on(self, stream: Any) -> Any:
+        event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
+        event.record(stream)
+        return event
+
     def _poll(self) -> None:
         while self._pending:
             mark = self._pending[0]
             asked = perf_counter_ns()
-            if not mark.event.query():
+            if not all(event.query() for event in mark.events):
                 mark.not_before = asked
                 return
-            mark.done = mark.not_before
-            if (last := self._last) and last.done is not None:
-                elapsed = int(last.event.elapsed_time(mark.event) * 1e6 * _DRIFT)
-                mark.done = max(last.done, min(max(last.done + elapsed, mark.done), perf_counter_ns()))
-                self._spare.append(last.event)
-            self._last = self._pending.popleft()
+            # A stream that was idle may have reached its event before the last mark was done.
+            last, done = self._last or (mark.events.pop(), mark.not_before)
+            events = [last, *mark.events]
+            elapsed = [0.0, *(last.elapsed_time(event) for event in mark.events)]
+            latest = events.pop(max(range(len(events)), key=elapsed.__getitem__))
+            reached = done + int(max(elapsed) * 1e6 * _DRIFT)
+            mark.done = max(done, min(max(reached, mark.not_before), perf_counter_ns()))
+            self._last, mark.events = (latest, mark.done), []
+            self._spare += events
+            self._pending.popleft()

@@ -42,6 +42,7 @@ class Hooks:
         self._cruise = steps.cruise
         self._guard = guard
         self._adopt = adopt
+        self._before_work: Callable[[], None] = lambda: None
         # Whether code that calls a module is itself inside one, by the id of the code.
         self._nested: dict[int, bool] = {}
         self._alive: list[CodeType] = []
@@ -54,7 +55,8 @@ class Hooks:
             ),
         )
 
-    def install(self, on_profiler: Callable[[bool], None]) -> None:
+    def install(self, on_profiler: Callable[[bool], None], on_work: Callable[[], None]) -> None:
+        self._before_work = on_work
         for held in self._held:
             self._patches.patch(*held)
         backward = lookups.announced(torch.Tensor.backward, self._cruise, self._on_backward)
@@ -124,6 +126,7 @@ class Hooks:
             self._guard(self._work, kind, frame, subject, quiet, holder)
 
     def _work(self, kind: Beat, frame: FrameType, subject: Subject, quiet: bool, holder: object) -> None:
+        self._before_work()
         self._beats.work(kind, self._places.stack_at(frame), subject, quiet)
         passes = self._steps.passes
         if passes and passes[-1].loop.steps < _STEPS_TO_SEE_DEVICE:

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from truestep.capture.passes import Pass
+    from truestep.capture.passes import Loop, Pass
 
 _SECOND = 1_000_000_000
 # `--seconds` counts from the first step. A script gets at least this long to reach it.
@@ -20,6 +20,26 @@ _TIME_TO_END = 2 * _SECOND
 
 class LimitReached(BaseException):
     """Unwinds the script. Like KeyboardInterrupt, it passes `except Exception`."""
+
+
+def comes_of_limit(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, LimitReached):
+        error = error.__context__
+    return error is not None
+
+
+def stopped_early(loops: "list[Loop]") -> str | None:
+    """A warning, if what the user wants to see may have been still to come."""
+    real = [loop for loop in loops if loop.is_real]
+    if not real:
+        return "The limit stopped the program before any loop was seen to repeat. Try a higher one."
+    if any(loop.record.kind == "train" for loop in real):
+        return None
+    longest = max(real, key=lambda loop: loop.steps).record.frame
+    return (
+        f"The limit stopped the program{f' in the loop at {longest.where},' if longest else ''} before any "
+        "training loop was seen. If it trains later on, try a higher one."
+    )
 
 
 @dataclass

@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from truestep.capture.libraries import MODEL_LIBRARIES, ModulePaths, activities_in, activity_of, combined
-from truestep.capture.places import INLINE, Places
+from truestep.capture.places import INLINE, Places, line_of
 from truestep.trace.timeline import MODEL, TRAINER, Frame, LineSpan
 
 # The log holds three numbers an event: when, what, and how many library calls were traced so far.
@@ -21,10 +21,14 @@ _LEAVE = 0
 _LEAVE_LIBRARY = 2**40
 # No operator fits in a span as short as this. Runs of them are merged, one span for each stack.
 _SHORT = 1_500
+# `on_many` is called once in this many lines, and once in this many calls.
+_MANY = 1024
 
 
 class LineTracer:
     def __init__(self, places: Places) -> None:
+        self.calls = 0  # of libraries' functions, since tracing began
+        self.on_many: Callable[[], None] = lambda: None
         self._places = places
         self._log = array("q")
         # The user's functions, and the activities and modules of libraries. Emptied when tracing stops.
@@ -40,14 +44,24 @@ class LineTracer:
     def events(self) -> int:
         return len(self._log) // 3
 
+    @property
+    def is_tracing(self) -> bool:
+        return self._undo is not None
+
+    @property
+    def cost(self) -> float:
+        """About how much time tracing has added so far."""
+        event_cost, call_cost = self._costs or (0.0, 0.0)
+        return self.events * event_cost + self.calls * call_cost
+
     def start(self) -> bool:
         """Trace the calling thread. False if a debugger or another tool is in the way."""
         if self._costs is None:
             self._costs = self._calibrate()
-        self.displaced = False
+        self.displaced, self.calls = False, 0
         self._in_libraries = bool(self._places.starters) or any(map(sys.modules.get, MODEL_LIBRARIES))
         frames = self._places.user_frames(sys._getframe())
-        self._first = [(frame.f_code, frame.f_lineno) for frame in reversed(frames)]
+        self._first = [(frame.f_code, line_of(frame)) for frame in reversed(frames)]
         return self._install(frames, self._places.code.name_of)
 
     def halt(self) -> None:
@@ -81,6 +95,11 @@ class LineTracer:
     def _library_entry(self, activity: str, frame: FrameType) -> int:
         return self._entry(frame.f_locals.get("self") if activity == MODEL else activity)
 
+    def _note_many(self, calls: int) -> None:
+        self.calls = calls
+        if self._costs:
+            self.on_many()
+
     def _begin_log(self) -> "array[int]":
         self._log = array("q", (perf_counter_ns(), self._first[-1][1] if self._first else _LEAVE, 0))
         return self._log
@@ -90,6 +109,7 @@ class LineTracer:
             return None
         note, now, entry, calls = self._begin_log().extend, perf_counter_ns, self._entry, 0
         known: dict[str, str] = {}
+        lines = 0
         in_libraries = self._in_libraries
 
         def in_library(_frame: FrameType, event: str, _arg: object) -> Any:
@@ -98,8 +118,12 @@ class LineTracer:
             return in_library
 
         def in_frame(frame: FrameType, event: str, _arg: object) -> Any:
+            nonlocal lines
             if event == "line":
-                note((now(), frame.f_lineno or frame.f_code.co_firstlineno, calls))
+                note((now(), frame.f_lineno or line_of(frame), calls))
+                lines += 1
+                if not lines % _MANY:
+                    self._note_many(calls)
             elif event == "return":
                 note((now(), _LEAVE, calls))
             return in_frame
@@ -112,6 +136,8 @@ class LineTracer:
                 users = known[code.co_filename] = is_users(code.co_filename)
             if not users or code.co_name in INLINE:
                 calls += 1
+                if not calls % _MANY:
+                    self._note_many(calls)
                 if in_libraries and activities_in(code.co_filename) and (activity := activity_of(code)):
                     note((now(), self._library_entry(activity, frame), calls))
                     frame.f_trace_lines = False
@@ -119,7 +145,7 @@ class LineTracer:
                 return None
             note((now(), entry(code), calls))
             if frame.f_lineno != code.co_firstlineno:  # a generator, resumed in the middle of a line
-                note((now(), frame.f_lineno or code.co_firstlineno, calls))
+                note((now(), line_of(frame), calls))
             return in_frame
 
         def undo() -> None:
@@ -144,33 +170,41 @@ class LineTracer:
             return None
         note, now, entry = self._begin_log().extend, perf_counter_ns, self._entry
         ident, thread, disable = threading.get_ident, threading.get_ident(), monitoring.DISABLE
+        lines = calls = 0
 
         def on_line(code: CodeType, line: int) -> object:
+            nonlocal lines
             if not is_users(code.co_filename) or code.co_name in INLINE:
                 return disable
             if ident() == thread:
-                note((now(), line, 0))
+                note((now(), line, calls))
+                lines += 1
+                if not lines % _MANY:
+                    self._note_many(calls)
             return None
+
+        def on_enter(code: CodeType, *_: object) -> None:
+            nonlocal calls
+            if ident() != thread:
+                return
+            if is_users(code.co_filename) and code.co_name not in INLINE:
+                note((now(), entry(code), calls))
+                return
+            calls += 1
+            if not calls % _MANY:
+                self._note_many(calls)
+            if self._in_libraries and activities_in(code.co_filename) and (activity := activity_of(code)):
+                note((now(), self._library_entry(activity, sys._getframe(1)), calls))
 
         # An event stays disabled in later windows, which may have a library's loop to follow.
-        def on_enter(code: CodeType, *_: object) -> object:
-            if is_users(code.co_filename) and code.co_name not in INLINE:
-                if ident() == thread:
-                    note((now(), entry(code), 0))
-            elif not (activity := activity_of(code)):
-                return disable
-            elif self._in_libraries and ident() == thread:
-                note((now(), self._library_entry(activity, sys._getframe(1)), 0))
-            return None
-
         def on_leave(code: CodeType, *_: object) -> object:
             if is_users(code.co_filename) and code.co_name not in INLINE:
                 if ident() == thread:
-                    note((now(), _LEAVE, 0))
+                    note((now(), _LEAVE, calls))
             elif not activity_of(code):
                 return disable
             elif self._in_libraries and ident() == thread:
-                note((now(), _LEAVE_LIBRARY, 0))
+                note((now(), _LEAVE_LIBRARY, calls))
             return None
 
         # The two events of exceptions cannot be disabled.

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from time import perf_counter_ns
 from types import FrameType
 from typing import Any
@@ -15,8 +14,11 @@ from torch.utils.data import DataLoader, _utils, dataloader
 from truestep.capture.batches import Batches
 from truestep.capture.cruise import Cruise
 from truestep.capture.patches import Patches
+from truestep.capture.storage import Storage
+from truestep.capture.tracebacks import leave_out_this_frame
 from truestep.capture.user_code import UserCode
 from truestep.capture.workers import WatchedWorker
+from truestep.trace.saved import WORKERS
 
 _MOST_WORKERS = 64  # watched for each feed
 
@@ -32,11 +34,11 @@ class LoaderHooks:
         self._guard = guard
         self._workers_started: dict[int, int] = {}
 
-    def install(self, workers: Path) -> None:
+    def install(self, storage: Storage) -> None:
         self.watch(DataLoader)
         base = dataloader._BaseDataLoaderIter
         self._patch(base, "__next__", self._watched_next(base.__next__))
-        self._watch_workers(workers)
+        self._watch_workers(storage)
 
     def watch(self, kind: Any, inner: Callable[[Any], object] | None = None) -> None:
         """For a wrapper that reads ahead, `inner` gives the loader in it."""
@@ -81,7 +83,7 @@ class LoaderHooks:
                     iterator = Watched(iterator)
                 return iterator
             except BaseException as error:
-                _leave_out_this_frame(error)
+                leave_out_this_frame(error)
                 raise
             finally:
                 guard(batches.opened, iteration, iterator)
@@ -107,7 +109,7 @@ class LoaderHooks:
             except BaseException as error:
                 if iteration:
                     guard(batches.fetched, iteration, isinstance(error, StopIteration))
-                _leave_out_this_frame(error)
+                leave_out_this_frame(error)
                 raise
             if step:
                 batches.relaying = None
@@ -142,7 +144,7 @@ class LoaderHooks:
                 return original(iterator)
             except BaseException as error:
                 spent = isinstance(error, StopIteration)
-                _leave_out_this_frame(error)
+                leave_out_this_frame(error)
                 raise
             finally:
                 if step and not spent:
@@ -153,7 +155,7 @@ class LoaderHooks:
 
         return watched_next
 
-    def _watch_workers(self, folder: Path) -> None:
+    def _watch_workers(self, storage: Storage) -> None:
         """Give DataLoader another target for its worker processes, only while it starts them."""
         kind = dataloader._MultiProcessingDataLoaderIter
         original, stop_workers, code = kind.__init__, kind.__del__, self._code
@@ -167,6 +169,7 @@ class LoaderHooks:
                     self._workers_started.get(feed.id, 0) + feed.workers
                 )
                 if started <= max(_MOST_WORKERS, feed.workers):
+                    folder = storage.folder / WORKERS
                     _utils.worker._worker_loop = WatchedWorker(folder, feed.id, code.start, code.own)  # type: ignore[assignment]
             try:
                 original(iterator, loader)
@@ -180,9 +183,3 @@ class LoaderHooks:
 
         self._patch(kind, "__init__", start_workers)
         self._patch(kind, "__del__", finalize_workers)
-
-
-def _leave_out_this_frame(error: BaseException) -> None:
-    """So that the script's own `traceback.print_exc()` shows what it would have."""
-    if error.__traceback__:
-        error.__traceback__ = error.__traceback__.tb_next

@@ -68,6 +68,8 @@ def module_calls(cruise: Cruise, announce: Announce) -> object:
     class Called(_Held):
         def __get__(self, instance: object, owner: type | None = None) -> Any:
             nonlocal first_read
+            if instance is None:
+                return self
             step = cruise.step
             if step and not cruise.listening and (cruise.evaluating or grad_enabled()):
                 step.worked = True
@@ -95,6 +97,8 @@ def optimizer_steps(cruise: Cruise, announce: Announce) -> object:
 
     class Stepped(_Held):
         def __get__(self, instance: object, owner: type | None = None) -> Any:
+            if instance is None:
+                return self
             cruise.wake()
             if cruise.step and cruise.fed and not cruise.evaluating:
                 cruise.step.worked = True

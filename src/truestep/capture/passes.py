@@ -22,6 +22,9 @@ class Loop:
         self.last_update = 0
         self.next_window = 0
         self.window_cost = 0
+        self.overflows = 0  # windows that were full before a step had ended
+        self.size_scale = 1.0  # for `WindowSize`
+        self.nodes_seen = (0, 0)  # its steps and the thread's autograd nodes, when a window was last offered
         self.uneven = False  # whether the steps of its last window differed much
         self.disturbed = 0  # coming steps that still feel the last window
 

@@ -1,5 +1,7 @@
 """Turning live frames into small numbers: stacks of the user's lines, and sampled places."""
 
+import dis
+import functools
 from types import CodeType, FrameType
 
 from truestep.capture.fetch_parts import part_of
@@ -49,12 +51,13 @@ class Places:
         return self.stack_of(self.user_frames(frame))
 
     def stack_of(self, frames: list[FrameType]) -> int:
-        key: tuple[int, ...] = ()
+        offsets: list[int] = []
         for frame in frames:
-            key += (id(frame.f_code), frame.f_lasti)
+            offsets += (id(frame.f_code), frame.f_lasti)
+        key = tuple(offsets)
         stack = self._by_offsets.get(key)
         if stack is None:
-            stack = self.intern(tuple(self.frame(f.f_code, f.f_lineno) for f in reversed(frames)))
+            stack = self.intern(tuple(self.frame(f.f_code, line_of(f)) for f in reversed(frames)))
             if len(self._by_offsets) < _MOST_STACKS:
                 self._alive.update((id(f.f_code), f.f_code) for f in frames)
                 self._by_offsets[key] = stack
@@ -144,6 +147,22 @@ class Places:
             if first <= frame.line <= last and frame.file == file:
                 return True
         return not file
+
+
+def line_of(frame: FrameType) -> int:
+    """A jump back to a loop's head may have no line, and Python takes signals exactly there."""
+    return frame.f_lineno or _line_after(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=1024)
+def _line_after(code: CodeType, offset: int) -> int:
+    """The line that an instruction with none leads to."""
+    instructions = (each for each in dis.get_instructions(code) if each.opcode != dis.EXTENDED_ARG)
+    instruction = next((each for each in instructions if each.offset >= offset), None)
+    if instruction and instruction.opcode in (*dis.hasjrel, *dis.hasjabs):
+        offset = instruction.argval
+    lines = [(end, line) for _, end, line in code.co_lines() if line]
+    return next((line for end, line in lines if end > offset), lines[-1][1] if lines else code.co_firstlineno)
 
 
 def _entry(frame: FrameType | None, user: FrameType | None) -> str:

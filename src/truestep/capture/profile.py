@@ -62,6 +62,8 @@ class profile:
             self._report = Report(report_from_run(with_workers(session.folder, recording)))
         finally:
             shutil.rmtree(session.folder, ignore_errors=True)
+        if session.device_error and not kind:
+            raise session.device_error
 
     def _start(self, filename: str | None) -> None:
         if (other := profile._open) and other._session and other._session.pid == os.getpid():

@@ -1,9 +1,10 @@
-"""Short torch.profiler sessions, each saved as a trace in the run's folder."""
+"""Short torch.profiler sessions, each kept as a trace."""
 
 import contextlib
 import ctypes
 import functools
 import gzip
+import io
 import os
 import re
 import shutil
@@ -11,7 +12,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
@@ -19,10 +19,13 @@ import torch
 from torch._C._autograd import _disable_profiler, _profiler_enabled
 from torch.autograd import profiler as autograd_profiler
 
+from truestep.capture.storage import Storage, spare_folder
 from truestep.trace.recording import CLOCK_LABEL
 from truestep.trace.timeline import Span
 
 _MARKERS = 4
+_LOG_LINE = re.compile(rb"\.cpp:|same thread as registerClient")
+_EVENT_BYTES = 415  # in an exported trace
 # Set by Nsight Systems and Nsight Compute. CUDA's profiling library serves one tool at a time.
 _NSIGHT = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH", "NV_COMPUTE_PROFILER_PERFWORKS_DIR")
 
@@ -42,6 +45,9 @@ class _Running:
             autograd_profiler._run_on_profiler_stop()
             return _disable_profiler()
 
+    def disown(self) -> None:
+        self._owner = None
+
     def __del__(self) -> None:
         with contextlib.suppress(Exception):
             self.stop()
@@ -55,20 +61,27 @@ def abandon() -> None:
     _threads.running = None
 
 
+def leave_to_parent() -> None:
+    """In a forked child, which would otherwise record every operator for as long as it lives.
+
+    The usual way to stop would work through the parent's events, and call into CUDA.
+    """
+    if running := getattr(_threads, "running", None):
+        running.disown()
+    autograd_profiler._run_on_profiler_stop()
+    autograd: Any = torch._C._autograd
+    if _profiler_enabled():
+        # This only takes the session off the thread, whatever its kind.
+        autograd._disable_profiler_legacy(autograd._ProfilerDisableOptions(True, False))
+
+
 class Profiler:
-    def __init__(
-        self,
-        folder: Path,
-        warn: Callable[[str], None],
-        on_disk_error: Callable[[OSError], None],
-        allowed: bool,
-    ) -> None:
-        self._allowed = allowed
-        self._folder = folder
+    def __init__(self, storage: Storage, warn: Callable[[str], None], allowed: bool) -> None:
+        self.allowed = allowed
+        self.events = 0  # about how many the last session held, if it was exported
+        self._storage = storage
         self._warn = warn
-        self._on_disk_error = on_disk_error
         self._markers: list[Span] = []
-        self._count = 0
         self._thread: int | None = None  # on which a session of ours is running
         self._starting = False
         self._foreign = False
@@ -85,7 +98,7 @@ class Profiler:
         self._spoiled = self._thread is not None
 
     def start(self, on_device: bool) -> bool:
-        if not self._allowed:
+        if not (self.allowed and self._storage.takes_windows):
             return False
         if self._foreign or _profiler_enabled():
             self._warn(
@@ -116,34 +129,34 @@ class Profiler:
         self._markers = _mark()
         return True
 
-    def stop(self, keep: bool) -> tuple[str, list[Span]] | None:
-        """Returns the name of the trace and its clock markers."""
+    def stop(self, keep: bool, count: bool = False) -> tuple[str, list[Span]] | None:
+        """Returns the name of the trace and its clock markers. With `count`, `events` is set in any case."""
         thread, self._thread = self._thread, None
         if thread != threading.get_ident():  # the session ends with its own thread
             return None
         markers = self._markers + _mark()
         result = _threads.running.stop()
-        if self._spoiled or not keep:
+        self.events = 0
+        if self._spoiled or not (keep or count):
             return None
-        self._count += 1
-        path = self._folder / f"{self._count}.json.gz"
-        plain = path.with_suffix("")
+        trace = io.BytesIO()
         try:
-            self._folder.mkdir(exist_ok=True)
-            # The profiler only logs it when it cannot write.
-            plain.write_bytes(b"{}")
-            with _hushed():
-                result.save(str(plain))
-            with plain.open("rb") as source, gzip.open(path, "wb", compresslevel=1) as target:
-                shutil.copyfileobj(source, target)
-            plain.unlink()
-        except OSError as error:
-            for file in (plain, path):
-                with contextlib.suppress(OSError):
-                    file.unlink()
-            self._on_disk_error(error)
+            folder = spare_folder()
+            try:
+                with _hushed():
+                    result.save(str(folder / "trace.json"))
+                del result
+                self.events = (folder / "trace.json").stat().st_size // _EVENT_BYTES
+                if not keep:
+                    return None
+                with (folder / "trace.json").open("rb") as source, gzip.open(trace, "wb", 1) as target:
+                    shutil.copyfileobj(source, target)
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+        except OSError as error:  # the profiler itself only logs it when it cannot write
+            self._storage.failed(error)
             return None
-        return path.name, markers
+        return self._storage.add_window(trace.getvalue()), markers
 
 
 @functools.cache
@@ -199,5 +212,5 @@ def _hushed() -> Iterator[list[bytes]]:
             os.close(real)
             caught.seek(0)
             log += caught
-            if others := b"".join(line for line in log if b".cpp:" not in line):
+            if others := b"".join(line for line in log if not _LOG_LINE.search(line)):
                 os.write(2, others)

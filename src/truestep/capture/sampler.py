@@ -13,7 +13,7 @@ from collections.abc import Callable
 from time import perf_counter_ns
 from types import FrameType
 
-from truestep.capture.signals import hidden_handlers
+from truestep.capture.signals import hidden_handlers, wakeup_fd
 from truestep.trace.recording import LATE
 
 # Not round, so as not to keep time with a loop that sleeps.
@@ -22,6 +22,11 @@ _LONGEST_INTERVAL = 39_470_000
 # In the time already seen. Short steps pay more for the hooks, which leaves less to spend on samples.
 _FEWEST_SAMPLES, _MOST_SAMPLES = 67, 401
 _STEP_FOR_A_SAMPLE = 12_000
+_LEAST_GAP = 25  # between samples, in what one costs: a deep stack takes long to walk
+
+# Python writes each signal to a wake-up file, which an event loop reads only when it is idle. Ours would
+# fill it, and the program's own would then be lost.
+WAKEUP_FD = "the program has signals written to a file, as asyncio's `add_signal_handler` does"
 
 _CLOCK_MONOTONIC = 1  # the clock of `perf_counter` on Linux
 _SIGEV_THREAD_ID = 4
@@ -47,7 +52,10 @@ class Sampler:
     """
 
     def __init__(self, take: Callable[[FrameType, int, int, bool], None]) -> None:
+        self.pauses: set[str] = set()  # the reasons for which it sends no signal at present
         self._take = take
+        self._errand: Callable[[FrameType | None], None] | None = None
+        self._cost = 0  # of a recent sample that was quick
         self._timer: ctypes.c_void_p | None = None
         self._setting = (ctypes.c_long * 4)()
         self._interval = self._wanted = _SHORTEST_INTERVAL
@@ -74,18 +82,42 @@ class Sampler:
         if self._libc.timer_create(_CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(timer)):
             return "the system refused a timer"
         hidden_handlers.add(signal.SIGURG, self._handle, on_taken or self.stop)
-        self._timer = timer
+        self._timer, hidden_handlers.on_wakeup_fd = timer, self._on_wakeup_fd
+        self._on_wakeup_fd(wakeup_fd())
         self.skip()
         return None
+
+    @property
+    def is_running(self) -> bool:
+        return self._timer is not None and not self.pauses
+
+    def pause(self, reason: str) -> None:
+        """From any thread."""
+        self.pauses.add(reason)
+        if self._timer is not None:
+            self._set(0)
+
+    def resume(self, reason: str) -> None:
+        if reason in self.pauses:
+            self.pauses.remove(reason)
+            self.skip()
+
+    def on_main_thread(self, errand: Callable[[FrameType | None], None]) -> None:
+        """Interrupt the main thread, even in a wait for a lock, and call `errand` there with its frame."""
+        if self._timer is not None:
+            self._errand = errand
+            signal.siginterrupt(signal.SIGURG, True)
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
 
     def pace(self, seen: int, steps: int = 1) -> None:
         """Sample less often as more of a loop has been `seen`, in nanoseconds: a sample costs 0.1 ms."""
         samples = min(max(seen // (steps or 1) // _STEP_FOR_A_SAMPLE, _FEWEST_SAMPLES), _MOST_SAMPLES)
-        self._wanted = min(max(seen // samples, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+        shortest = max(_SHORTEST_INTERVAL, _LEAST_GAP * self._cost)
+        self._wanted = min(max(seen // samples, shortest), _LONGEST_INTERVAL)
 
     def skip(self) -> None:
         """Leave the time since the last sample out."""
-        if self._timer is not None:
+        if self.is_running:
             self._set(perf_counter_ns() + self._interval // 2)
 
     def stop(self) -> None:
@@ -98,15 +130,22 @@ class Sampler:
         """In a forked child, which does not inherit the timer."""
         self._timer = None
 
+    def _on_wakeup_fd(self, fd: int) -> None:
+        (self.pause if fd >= 0 else self.resume)(WAKEUP_FD)
+
     def _set(self, due: int) -> None:
         self._due = due
         self._setting[2], self._setting[3] = divmod(due, 1_000_000_000)
         self._libc.timer_settime(self._timer, _TIMER_ABSTIME, self._setting, None)
 
     def _handle(self, _signal: int, frame: FrameType | None) -> None:
-        if self._timer is None:
+        if errand := self._errand:
+            self._errand = None
+            errand(frame)
+        if self._timer is None or self.pauses:
             return
-        late = perf_counter_ns() - self._due
+        began = perf_counter_ns()
+        late = began - self._due
         if late < 0:
             return
         interval, self._interval = self._interval, self._wanted
@@ -116,5 +155,6 @@ class Sampler:
             self._set(self._due + (ticks - 1) * interval + max(self._interval, late % interval + 1))
             if frame is not None and not nested:
                 self._take(frame, ticks, ticks * interval, late > LATE)
+                self._cost = min(perf_counter_ns() - began, self._cost + self._cost // 4 + 20_000)
         finally:
             self._handling = nested

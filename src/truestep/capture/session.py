@@ -21,16 +21,17 @@ from truestep.capture.circumstances import (
     is_waiting_for_threads,
     takes_signal,
 )
+from truestep.capture.device import DeviceError
 from truestep.capture.imports import AfterImport
-from truestep.capture.limits import LimitReached, Limits
+from truestep.capture.limits import LimitReached, Limits, stopped_early
 from truestep.capture.places import Places
-from truestep.capture.sampler import Sampler
+from truestep.capture.sampler import WAKEUP_FD, Sampler
 from truestep.capture.series import add_samples
 from truestep.capture.signals import hidden_handlers
+from truestep.capture.storage import Storage
 from truestep.capture.user_code import UserCode, encodable
 from truestep.errors import InputError
 from truestep.trace.recording import Recording, Samples
-from truestep.trace.saved import write_recording
 
 if TYPE_CHECKING:
     from truestep.capture.watch import Watch
@@ -41,6 +42,8 @@ _SAVE_EVERY = 4 * _SECOND
 _SAVE_DELAY = 3 * _SECOND
 # A script that swallows `LimitReached` this often is not going to stop.
 _MOST_SWALLOWED = 3
+# Some ranks meet only in their group's first collective, which can be anywhere up to the next steps.
+_CONNECTING, _STEPS_TO_CONNECT = "ranks may be meeting", 2
 
 
 class Session:
@@ -49,13 +52,16 @@ class Session:
     def __init__(
         self, title: str, folder: Path, code: UserCode, limits: Limits | None = None, windowed: bool = True
     ) -> None:
-        self.folder = folder
+        self.storage = Storage(folder, self.tell)
         self.recording = Recording(title=encodable(title), cores=_cores(), windowed=windowed)
         self.pid = os.getpid()
         self.times_stopped = 0
+        self.device_error: BaseException | None = None  # the program's own, not yet raised in it
         self.told: list[str] = []  # the warnings that have been printed already
         # Called when a limit is reached and raising an exception cannot end the program.
         self.force_stop: Callable[[], None] = lambda: None
+        # Called on the loop's thread, when a limit first stops it.
+        self.on_limit: Callable[[], None] = lambda: None
         self._limits = limits or Limits()
         self._places = Places(code)
         self._sampler = Sampler(self._on_sample)
@@ -66,7 +72,15 @@ class Session:
         self._busy = self._failed = False
         self._deferred: list[Callable[[], None]] = []
         self._began = self._next_save = 0
-        self.can_write = True
+        self._connecting = 0  # while ranks may be meeting: the count of ended steps by which they have
+
+    @property
+    def folder(self) -> Path:
+        return self.storage.folder
+
+    @property
+    def can_write(self) -> bool:
+        return self.storage.is_whole
 
     def start(self) -> None:
         if Session._running:
@@ -79,12 +93,12 @@ class Session:
         hidden_handlers.defer_with(self.defer)
         self._imports.install()
         self._save()
-        if reason := self._sampler.start(lambda: self._stop_sampling("the program handles SIGURG itself")):
+        if reason := self._sampler.start(self._give_up_signal):
             self._stop_sampling(reason)
 
     def leave_loops(self) -> None:
         """The calling thread's part of the program is over. Other threads may go on."""
-        if self._watch and self._thread == threading.get_ident():
+        if self._watch and self._thread == threading.get_ident() and not self._failed:
             self._call(self._watch.steps.leave_all)
 
     def finish(self, patience: float = 2.0) -> Recording:
@@ -103,6 +117,12 @@ class Session:
                 self.recording.finished = True
                 self._save()
         return self.recording
+
+    def is_in_script(self, frame: FrameType | None) -> bool:
+        return bool(self._places.user_frames(frame))
+
+    def on_main_thread(self, errand: Callable[[FrameType | None], None]) -> None:
+        self._sampler.on_main_thread(errand)
 
     def defer(self, action: Callable[[], None]) -> bool:
         """From a signal handler: if the recording is in the middle of something, do `action` after that."""
@@ -131,9 +151,15 @@ class Session:
             if not (is_unwinding() or in_finalizer()):
                 self._stop()
             return None
-        result = self._call(function, *args)
-        if not self.recording.sampled:
-            self._call(self._save_if_due)
+        result = None if self.device_error else self._call(function, *args)
+        if self.device_error:
+            if in_finalizer():
+                return None
+            self._give_up()
+            error, self.device_error = self.device_error, None
+            raise error
+        if not self._sampler.is_running:
+            self._call(self._unsampled)
         if self._limits:
             passes = self._watch.steps.passes if self._watch else None
             if self._limits.reached(passes[-1] if passes else None) and not in_finalizer():
@@ -145,15 +171,23 @@ class Session:
         try:
             return function(*args)
         except BaseException as error:
-            if isinstance(error, Exception) and not self._is_the_scripts(error):
+            if not isinstance(error, Exception) or self._is_the_scripts(error):
+                self._recover()
+                raise
+            if isinstance(error, DeviceError) and error.__cause__:
+                self._hold(error.__cause__)
+            else:
                 self._fail(error)
-                return None
-            self._recover()
-            raise
         finally:
             self._busy = was_busy
             if self._deferred and not was_busy and not in_finalizer():
                 self._run_deferred()
+
+    def _hold(self, error: BaseException) -> None:
+        """CUDA tells of an error in queued work at whichever call comes next, and may do so only once."""
+        self.device_error, self._failed = error, True
+        self.warn(f"The recording ended at an error on the GPU: {str(error).partition(chr(10))[0]}")
+        self._recover()
 
     def _run_deferred(self) -> None:
         if self._watch:
@@ -176,12 +210,13 @@ class Session:
 
     def _stop(self) -> None:
         self.times_stopped += 1
-        self._sampler.stop()
+        self._sampler.pause("a limit")
         self.leave_loops()
-        if not (self._watch and any(loop.is_real for loop in self._watch.steps.loops)):
-            self.warn("The limit stopped the program before any loop was seen to repeat. Try a higher one.")
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if self.times_stopped > _MOST_SWALLOWED or not on_main_thread:
+        if self.times_stopped == 1:
+            if doubt := stopped_early(self._watch.steps.loops if self._watch else []):
+                self.warn(doubt)
+            self.on_limit()
+        if self.times_stopped > _MOST_SWALLOWED:
             self.force_stop()
         raise LimitReached
 
@@ -201,7 +236,8 @@ class Session:
         else:
             stack = places.places[place].stack
             if watch.windows.owner:
-                watch.windows.sample(stack)
+                watch.windows.sample(stack, time * late)
+                watch.bound_window()
             if not watch.device.capturing:
                 watch.steps.leave_unless_inside(stack)
             watch.steps.sample(place, ticks, time)
@@ -212,8 +248,27 @@ class Session:
                 self._limits.sampled(frame, time)
         self._save_if_due()
 
-    def _stop_sampling(self, reason: str) -> None:
+    def _unsampled(self) -> None:
+        """After each event, while no samples come."""
+        steps = self._watch.steps if self._watch else None
+        if steps and steps.ended >= self._connecting:
+            self._sampler.resume(_CONNECTING)
+        stepping = steps and steps.passes and steps.passes[-1].loop.is_real
+        if stepping and self.recording.sampled and WAKEUP_FD in self._sampler.pauses:
+            self._stop_sampling(WAKEUP_FD)
+        self._save_if_due()
+
+    def _on_lazy_group(self) -> None:
+        if self._watch:
+            self._connecting = self._watch.steps.ended + _STEPS_TO_CONNECT
+            self._sampler.pause(_CONNECTING)
+
+    def _give_up_signal(self) -> None:
         self._sampler.stop()
+        self._stop_sampling("the program handles SIGURG itself")
+
+    def _stop_sampling(self, reason: str) -> None:
+        self._sampler.pause("for good")
         self.recording.sampled = False
         self.warn(
             f"The line sampler was off ({reason}), so lines come from the detailed windows alone: "
@@ -243,13 +298,13 @@ class Session:
 
         self._watch = Watch(
             self._places,
-            self.folder,
+            self.storage,
             self._limits.steps,
             self.recording.windowed,
             guard=self.guard,
             warn=self.warn,
             paused=self._sampler.skip,
-            on_disk_error=self._on_disk_error,
+            connecting=self._on_lazy_group,
             adopt=self._adopt,
         )
         self._watch.steps.idle_since, self._watch.steps.idle_samples = self._began, self._early
@@ -269,6 +324,12 @@ class Session:
         return any(self._places.code.name_of(f.f_code.co_filename) and takes_signal(f) for f in frames)
 
     def _fail(self, error: Exception) -> None:
+        self._give_up()
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno})"
+        self.tell(f"The recording stopped early, and the program ran on. {cause}")
+
+    def _give_up(self) -> None:
         self._thread, self._failed = None, True
         self._sampler.stop()
         if self._watch:
@@ -277,21 +338,13 @@ class Session:
                 self._watch.steps.close_window(wait=False)
             self._abandon_profiler()
         self._unhook()
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        cause = f"{type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno})"
-        self._tell(f"The recording stopped early, and the program ran on. {cause}")
 
     def _abandon_profiler(self) -> None:
         from truestep.capture.profiler import abandon
 
         abandon()
 
-    def _on_disk_error(self, error: OSError) -> None:
-        if self.can_write:
-            self.can_write = False
-            self._tell(f"Could not save all of the run in {self.folder}: {error.strerror}.")
-
-    def _tell(self, message: str) -> None:
+    def tell(self, message: str) -> None:
         """For what cannot wait for the report."""
         self.told.append(encodable(message))
         self.warn(self.told[-1])
@@ -326,11 +379,11 @@ class Session:
             add_samples(recording.outside, steps.outside)
             add_samples(recording.outside, steps.idle_samples)
         try:
-            write_recording(self.folder, recording)
+            self.storage.save(recording, in_loop=bool(self._watch and self._watch.steps.passes))
         except OSError as error:
             if self._is_the_scripts(error):
                 raise
-            self._on_disk_error(error)
+            self.storage.failed(error)
 
     @classmethod
     def _after_fork(cls) -> None:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from truestep.capture.tracebacks import leave_out_this_frame
+
 Handler = Callable[[int, FrameType | None], None]
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
@@ -30,7 +32,7 @@ class _Patient:
             if not self._defer(functools.partial(self.handler, number, frame)):
                 self.handler(number, frame)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            leave_out_this_frame(error)
             raise
 
 
@@ -43,6 +45,7 @@ class HiddenHandlers:
     def __init__(self) -> None:
         self._handlers: dict[int, Handler] = {}
         self._on_taken: dict[int, Callable[[], None]] = {}
+        self.on_wakeup_fd: Callable[[int], None] = lambda _fd: None
         self._patched: list[tuple[Any, str, Any, Any]] = []
         self._defer: Callable[[Callable[[], None]], bool] | None = None
 
@@ -100,12 +103,19 @@ class HiddenHandlers:
         patches: list[tuple[Any, str, Any]] = [
             (_signal, "signal", self._set),
             (_signal, "getsignal", self._get),
+            (signal, "set_wakeup_fd", self._set_wakeup_fd),
         ]
         if hasattr(signal, "pause"):
-            patches.append((signal, "pause", functools.partial(_pause, signal.pause)))
+            # The sampler's signal is not the one that the script is waiting for.
+            patches.append((signal, "pause", undisturbed(signal.pause)))
         for module, name, new in patches:
             self._patched.append((module, name, getattr(module, name), new))
             setattr(module, name, new)
+
+    def _set_wakeup_fd(self, fd: int, /, **options: bool) -> int:
+        old: int = _signal.set_wakeup_fd(fd, **options)
+        self.on_wakeup_fd(fd)
+        return old
 
     def _get(self, number: int) -> Any:
         handler = _get_handler(number)
@@ -139,13 +149,33 @@ def _install(number: int, handler: Handler) -> None:
         once(number, once(number, None))
 
 
-def _pause(pause: Callable[[], None]) -> None:
-    """The sampler's signal is not the one that the script is waiting for."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
-    try:
-        pause()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def undisturbed(function: Callable[..., Any], then: Callable[[Any], None] | None = None) -> Any:
+    """`function`, with the sampler's signal held back while it runs. `then` is shown its result."""
+
+    @functools.wraps(function)
+    def watched_call(*args: Any, **kwargs: Any) -> Any:
+        was_blocked = signal.SIGURG in _signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
+        try:
+            result = function(*args, **kwargs)
+            if then:
+                then(result)
+            return result
+        except BaseException as error:
+            leave_out_this_frame(error)
+            raise
+        finally:
+            if not was_blocked:
+                _signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGURG})
+
+    return watched_call
+
+
+def wakeup_fd() -> int:
+    """Python can tell only by setting another."""
+    fd: int = _signal.set_wakeup_fd(-1)
+    if fd >= 0:
+        _signal.set_wakeup_fd(fd, warn_on_full_buffer=False)
+    return fd
 
 
 hidden_handlers = HiddenHandlers()

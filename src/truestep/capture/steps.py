@@ -28,6 +28,7 @@ class Steps:
         self.idle_samples: Samples = {}
         self.idle_since = perf_counter_ns()
         self.compiling = False
+        self.ended = 0  # steps of any loop, counting a stretch of them as one
         self._compilations: list[Compilation] = []  # in no loop: they count for the next
         self._places = places
         self._device = device
@@ -134,11 +135,13 @@ class Steps:
         samples[place] = samples.get(place, 0) + time
 
     def leave_out(self, time: int) -> None:
-        """Take time of truestep's own out of the running step."""
+        """Take time of truestep's own out of the running step.
+
+        A device may have worked meanwhile, but the step stays timed: the longer a step is, the likelier
+        it is to be interrupted, so leaving such steps out would hide the stalls.
+        """
         if self.passes:
-            step = self.passes[-1].step
-            step.began += time
-            step.timed &= step.edges[-1] is None
+            self.passes[-1].step.began += time
 
     def stop_tracing(self) -> None:
         """A compilation begins, which tracing would slow several times over."""
@@ -188,6 +191,7 @@ class Steps:
 
     def _end(self, current: Pass, step: Step, whole: bool = True) -> None:
         step.count -= step.spent and not step.worked
+        self.ended += step.worked
         if self._windows.owner is current and step.count:
             self._windows.step_ended(step, whole)
         current.worked |= step.worked

@@ -1,7 +1,7 @@
 """Everything that watches torch, put together once the script has imported it."""
 
+import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,47 +10,77 @@ from truestep.capture.batches import Batches
 from truestep.capture.beats import Beats
 from truestep.capture.compiler import Compiler, hide_from_dynamo
 from truestep.capture.device import DeviceClock
+from truestep.capture.graphs import watch_graphs
 from truestep.capture.hooks import Hooks
 from truestep.capture.lines import LineTracer
 from truestep.capture.loader_hooks import LoaderHooks
 from truestep.capture.patches import Patches
 from truestep.capture.places import Places
 from truestep.capture.profiler import Profiler
+from truestep.capture.rendezvous import shield_rendezvous
 from truestep.capture.steps import Steps
+from truestep.capture.storage import Storage
 from truestep.capture.trainers import trainer_hooks
 from truestep.capture.windows import Windows
-from truestep.trace.saved import WINDOWS, WORKERS
 
 
 class Watch:
     def __init__(
         self,
         places: Places,
-        folder: Path,
+        storage: Storage,
         most_steps: int | None,
         windowed: bool,
         guard: Callable[..., Any],
         warn: Callable[[str], None],
         paused: Callable[[], None],
-        on_disk_error: Callable[[OSError], None],
+        connecting: Callable[[], None],
         adopt: Callable[[bool], None],
     ) -> None:
         self.version = str(torch.__version__)
         self.device = DeviceClock(torch.cuda)
         self._guard = guard
-        self._profiler = Profiler(folder / WINDOWS, warn, on_disk_error, windowed)
-        self.windows = Windows(self._profiler, LineTracer(places), self.device, warn, most_steps)
+        self._warn = warn
+        self._profiler, tracer = Profiler(storage, warn, windowed), LineTracer(places)
+        tracer.on_many = functools.partial(guard, self.bound_window)
+        self.windows = Windows(self._profiler, tracer, self.device, warn, most_steps)
         self.steps = Steps(places, self.device, self.windows, paused)
         beats = Beats(places, self.steps)
         self.batches = Batches(places, self.steps, beats, self.windows, guard)
         self.patches = Patches()
         self.loaders = LoaderHooks(self.patches, places.code, self.batches, self.steps.cruise, guard)
-        self.loaders.install(folder / WORKERS)
+        self.loaders.install(storage)
         self._hooks = Hooks(self.patches, places, self.batches, beats, self.steps, guard, adopt)
-        self._hooks.install(self._give_way)
+        self._hooks.install(self._give_way, self.bound_window)
+        self._watch_streams()
+        watch_graphs(self.patches, self.device, self._end_windows)
+        shield_rendezvous(self.patches, connecting)
         self._compiler = Compiler(places, self.steps, guard, self._hooks.step_aside)
         trainers = trainer_hooks(self.patches, self.loaders, lambda: guard(self.batches.end_training))
         self.patches.after_import({"torch._dynamo": self._watch_dynamo, **trainers})
+
+    def bound_window(self) -> None:
+        """Close a window that is full. Not inside a backward pass, which would bring the session back."""
+        if self.windows.owner and torch._C._current_graph_task_id() == -1 and self.windows.is_full():
+            self.steps.close_window()
+
+    def _end_windows(self, reason: str) -> None:
+        if self._profiler.allowed:
+            self._profiler.allowed = False
+            self._warn(reason)
+            self._guard(self.steps.close_window)
+
+    def _watch_streams(self) -> None:
+        """Work on a stream that is never joined to the loop's own is part of a step too."""
+        choose, device = getattr(torch._C, "_cuda_setStream", None), self.device
+
+        def watched_choice(*args: int, **stream: int) -> None:
+            if not (args or torch.compiler.is_dynamo_compiling()):
+                device.streams.add((stream["stream_id"], stream["device_index"]))
+            choose(*args, **stream)  # type: ignore[misc]
+
+        if choose:
+            self.patches.patch(torch._C, "_cuda_setStream", watched_choice)
 
     def _watch_dynamo(self, module: Any) -> None:
         hide_from_dynamo(self.patches.patch)

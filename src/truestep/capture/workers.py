@@ -14,6 +14,7 @@ from torch.utils.data._utils.worker import _worker_loop
 from truestep.capture.lines import LineTracer
 from truestep.capture.places import Places
 from truestep.capture.sampler import Sampler
+from truestep.capture.storage import has_room
 from truestep.capture.user_code import UserCode
 from truestep.trace.recording import WorkerRecord
 from truestep.trace.saved import write_worker
@@ -102,7 +103,8 @@ class _Watcher:
         record, places = self._record, self._places
         record.stacks, record.places, record.sources = places.stacks, places.places, places.code.sources
         self._saved = perf_counter_ns()
-        write_worker(self._path, record)
+        if has_room(self._path.parents[1]):
+            write_worker(self._path, record)
 
     def _sample(self, frame: FrameType, ticks: int, time: int, late: bool) -> None:
         if self._tracing:

@@ -20,6 +20,7 @@ from truestep.capture.limits import LimitReached
 from truestep.capture.rank_limits import RankLimits
 from truestep.capture.session import Session
 from truestep.capture.signals import hidden_handlers
+from truestep.capture.stopping import stop_program
 from truestep.capture.user_code import UserCode
 from truestep.ranks.parts import NOTE, Note, write_note
 from truestep.trace.saved import MANIFEST, WINDOWS, WORKERS
@@ -41,7 +42,6 @@ class Recorder:
     def __init__(self, plan: Plan, folder: Path, note: Note | None = None, follows: bool = False) -> None:
         """With a `note` this is a rank, and `folder` its part. With `follows`, it may launch ranks."""
         self.plan = plan
-        self.folder = folder
         self.limits = RankLimits(plan.steps, plan.seconds)
         code = UserCode(plan.start, plan.own, plan.foreign)
         self.session = Session(plan.title, folder, code, self.limits, plan.windowed)
@@ -55,7 +55,13 @@ class Recorder:
         self._ended = self._reporting = False
         self._signal: int | None = None
         self.session.force_stop = self._force_stop
+        self.session.on_limit = lambda: stop_program(self.session, self._force_stop)
+        self.session.storage.may_move = note is None
         self.limits.on_agreed = self._on_agreed
+
+    @property
+    def folder(self) -> Path:
+        return self.session.folder
 
     @property
     def is_rank(self) -> bool:
@@ -120,12 +126,13 @@ class Recorder:
         number = len(self.launches) + 1
         folder = self.folder / f"launch-{number}" if number > 1 else self.folder
         try:
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             msgspec.json.encode((self.plan, str(folder)))
         except (OSError, UnicodeEncodeError) as error:
             self.session.warn(f"The processes that the script launched were not recorded: {error}.")
             return None
         self.launches.append(folder)
+        self.session.storage.may_move = False
         return folder
 
     def _share(self, folder: Path, trains: bool = True) -> None:

@@ -56,12 +56,11 @@ def is_saved_run(path: Path) -> bool:
 
 
 def write_recording(folder: Path, recording: Recording) -> None:
-    _replace(folder / MANIFEST, msgspec.json.encode(recording))
+    write_whole(folder / MANIFEST, msgspec.json.encode(recording))
 
 
 def write_worker(path: Path, record: WorkerRecord) -> None:
-    path.parent.mkdir(exist_ok=True)
-    _replace(path, msgspec.json.encode(record))
+    write_whole(path, msgspec.json.encode(record))
 
 
 def read_run(path: Path) -> SavedRun:
@@ -109,8 +108,9 @@ def _files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_file() and not path.is_symlink())
 
 
-def _replace(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes) -> None:
     """A reader sees the old file or the new one, never a part of either."""
+    path.parent.mkdir(exist_ok=True)
     draft = path.with_suffix(".draft")
     try:
         draft.write_bytes(data)

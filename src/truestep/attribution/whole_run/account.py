@@ -165,6 +165,11 @@ def _fetching(account: Account, host: HostTimes) -> dict[int, float]:
 
 def _doubts(record: LoopRecord, timing: Timing, merged: Merged | None) -> list[str]:
     doubts = []
+    if merged is None and record.too_large:
+        doubts.append(
+            "Its steps run tens of thousands of operators each, more than the profiler can record without "
+            "taking much memory."
+        )
     if merged is None:
         doubts.append(
             "No detailed window was recorded, so its lines come from samples alone. They may be a line late, "
