@@ -1,16 +1,21 @@
 """The five problems that truestep exists for: each script in examples/ must get its answer.
 
-One check serves each way of running a script: on CUDA, on the CPU, and as a SIMULATED program.
+One check serves each way of running a script: on CUDA, on the CPU, and as a SIMULATED program. On CUDA it
+runs through the command line, and its step times and the words in the terminal are checked too.
 """
 
+import json
+import os
 import re
 import runpy
+import shutil
+import time
 
 import pytest
 import torch
 
 from tests.findings.device.helpers import CUDA, REAL_CARD
-from tests.running import Script, record, run_json
+from tests.running import ROOT, Script, record, run_json
 from tests.simulated import cases, recorder, where
 from tests.simulated.cases import example
 from truestep.capture.limits import Limits
@@ -25,7 +30,8 @@ everywhere = pytest.mark.parametrize("device", ["cpu", SIMULATED, CUDA])
 class Answer:
     """A JSON report on an example, read by the text of its lines."""
 
-    def __init__(self, name, report):
+    def __init__(self, name, report, terminal=""):
+        self._terminal = " ".join(terminal.split())
         self._script, self.loops, self.findings = example(name), report["loops"], report["findings"]
         assert not [warning for warning in report["warnings"] if warning.startswith("The check for")]
 
@@ -43,6 +49,18 @@ class Answer:
         (finding,) = (each for each in self.found(rule) if place in (None, each["where"]))
         return finding
 
+    def says(self, *phrases):
+        """The terminal holds each phrase. `#` stands for a number, and `...` for any text in a sentence."""
+        numbers = []
+        for phrase in phrases:
+            pattern = (
+                re.escape(phrase).replace(r"\#", r"([\d,.]+)").replace(r"\.\.\.", r"(?:(?!\. [A-Z]).)*?")
+            )
+            found = re.search(pattern, self._terminal)
+            assert found, f"{phrase!r} is not in: {self._terminal}"
+            numbers += [float(number.replace(",", "")) for number in found.groups()]
+        return numbers
+
 
 def site(loop, place):
     (found,) = (each for each in loop["sites"] if each["where"] == place)
@@ -54,15 +72,35 @@ def use(device, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
 
 
+def live(folder, name, options, args):
+    """Run an example on CUDA under `truestep run`, with a stopwatch that checks each loop's step time."""
+    library = folder / "site-packages"  # by this name, truestep knows that it is not the user's code
+    library.mkdir()
+    shutil.copy(ROOT / "tests" / "stopwatch.py", library)
+    source = example(name).path.read_text(encoding="utf-8")
+    script = Script.write(folder, source.replace("manual_seed(0)", "manual_seed(0); import stopwatch"), "")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(library), prepend=os.pathsep)
+        # Indexing by a mask reads a count back, which no kernel of the null GPU has written.
+        patch.setenv("NULL_GPU_READS_ZERO", "1")
+        report, done = run_json(script, "--out", "run", *options, args=args)
+    (folder / "terminal.txt").write_text(done.stderr, encoding="utf-8")
+
+    got, truth = Answer(name, report, done.stderr), json.loads((folder / "stopwatch.json").read_text())
+    assert {loop["kind"]: loop["step_ms"] for loop in got.loops} == pytest.approx(truth, rel=0.05)
+    for loop in got.loops:
+        assert got.says(f"oop at {loop['where']}: # ms a step") == pytest.approx([loop["step_ms"]], rel=0.01)
+    return got
+
+
 @pytest.fixture
 def answer(tmp_path, monkeypatch):
     def run(name, device, simulation=None, steps=None, args=()):
-        source = example(name).path.read_text(encoding="utf-8")
         if device == SIMULATED:
             return Answer(name, to_dict(recorder.record(tmp_path / "run", **simulation).report()))
         if device == "cuda":
-            limit = ["--steps", steps] if steps else []
-            return Answer(name, run_json(Script.write(tmp_path, source, ""), *limit, args=args)[0])
+            return live(tmp_path, name, ["--steps", steps], args)
+        source = example(name).path.read_text(encoding="utf-8")
         use(device, monkeypatch)
         monkeypatch.setattr("sys.argv", [name, *args])
         return Answer(name, to_dict(record(tmp_path, source, "", Limits(steps)).report))
@@ -99,10 +137,20 @@ def test_moved_wait(answer, device, resident):
     if not resident:
         assert waiting["where"] == longest["where"] == got.where("code.to(device), picture")
         assert longest["true_ms"] < 0.1 * longest["clock_ms"]
+    if device == "cuda":
+        first, second = (line.partition(":")[2] for line in lines)
+        got.says(
+            f"large-kernel-conv at {lines[0]}",
+            f"The conv2d on line {first} and the conv2d on line {second} take ... backward included",
+            "Convolve through the FFT",
+            f"no gain: {waiting['id']} at {waiting['where']}",
+            "waiting for earlier work, not a slowdown" if resident else "It waits for work queued before it",
+        )
 
 
 @everywhere
-def test_slow_test_upload(answer, device):
+def test_slow_test_upload(answer, device, monkeypatch):
+    monkeypatch.setenv("NULL_GPU_TFLOPS", "80")
     got = answer("slow_test_upload", device, cases.slow_test_upload(), steps=40)
     training, testing = got.loop("in train_loader:"), got.loop("in test_loader:")
     assert (training["kind"], testing["kind"], len(got.loops)) == ("train", "eval", 2)
@@ -120,6 +168,15 @@ def test_slow_test_upload(answer, device):
     assert explanation["saves"] == 0
     assert "The copy itself takes" in explanation["why"]
     assert "would only move that wait" in explanation["fix"]
+    if device == "cuda":
+        forward = got.where("scores = model").partition(":")[2]
+        got.says(
+            f"Training loop at {training['where']}",
+            f"Evaluation loop at {testing['where']}",
+            f"no gain in loop 2: misplaced-wait at {uploads[1]}",
+            f"It waits for work queued before it: the conv2d on line {forward}",
+            "The copy itself takes # ms. Fix: A faster copy, ... would only move that wait",
+        )
 
 
 @everywhere
@@ -136,6 +193,13 @@ def test_queue_fills(answer, device):
     assert (finding["where"], finding["saves"], loop["verdict"]) == (call, 0, "compute")
     assert 5 < int(re.search(r"began to block at step (\d+)", finding["why"])[1]) < 150
     assert "truestep.Timer" in finding["fix"]
+    if device == "cuda":
+        got.says(
+            f"no gain: launch-queue-full at {call}",
+            "The host began to block at step #, ... the GPU's launch queue was full",
+            "waiting for earlier work, not a slowdown",
+            "with truestep.Timer()",
+        )
 
 
 @pytest.mark.parametrize(("count", "step_ms"), [(59, 12_700), (70, 12_700), (300, 40)])
@@ -172,9 +236,17 @@ def test_small_batches(answer, device):
     conversion, loading = got.finding("slow-conversion"), got.finding("per-sample-loading")
     assert conversion["where"] == got.where("torch.from_numpy(")
     assert loading["where"] == got.where("in loader:")
-    assert min(conversion["saves"], loading["saves"]) >= 0.05
+    # How large the gains are depends on what the rest of a step costs on this machine.
+    (loop,) = got.loops
+    converting, fetching = site(loop, conversion["where"])["true_ms"], loop["fetch_ms"]
+    assert 0.5 < conversion["saves"] / (converting / loop["step_ms"]) < 1.1
+    assert 1 / 3 < loading["saves"] / (fetching / loop["step_ms"]) < 3
     assert "truestep.Loader(" in loading["fix"]
     assert not loading["changes_results"]
+    if device == "cuda":
+        gains = got.says(*(f"Saves #%: {each['id']} at {each['where']}" for each in (conversion, loading)))
+        assert gains == pytest.approx([100 * conversion["saves"], 100 * loading["saves"]], abs=1)
+        got.says("one element at a time", "16 samples one by one", "the same batches in the same order")
 
 
 @pytest.mark.parametrize("device", [SIMULATED, CUDA])
@@ -190,12 +262,21 @@ def test_starved_gpu(answer, device):
     assert all(code in top["fix"] for code in ("truestep.Loader(", " transform=", "batch_transform="))
     assert loop["device_busy"] < 0.7
     assert "leaves the GPU idle" in top["why"]
+    if device == "cuda":
+        got.says(
+            f"per-sample-transform at {top['where']}",
+            "leaves the GPU idle for # ms a step (#%)",
+            *(f"`{name}` (# ms)" for name in ("RandomRotation", "RandomHorizontalFlip", "interpolate")),
+            "Move the work out of `__getitem__`",
+            "truestep.Loader( ... transform=... batch_transform=",
+        )
 
 
 @pytest.fixture(params=["cpu", CUDA])
 def plainly(request, monkeypatch):
     """Runs an example without recording it, and gives its variables."""
     use(request.param, monkeypatch)
+    monkeypatch.setenv("NULL_GPU_TFLOPS", "160")
     return lambda name: runpy.run_path(str(example(name).path))
 
 
@@ -213,11 +294,20 @@ def test_timers_show_that_the_test_upload_is_quick(plainly):
         assert upload.host_ms > 0.5 * forward.median_ms
 
 
-def test_a_timer_shows_the_time_of_the_work_and_not_of_its_queueing(plainly):
+def test_a_timer_shows_the_time_of_the_work_and_not_of_its_queueing(plainly, capsys):
     names = plainly("queue_fills_mended")
     summary = names["timer"].summary()
     assert summary.count == 20
     if names["device"].type == "cuda":
         assert summary.median_ms > 2 * summary.host_ms
+        began = time.perf_counter()
+        with torch.no_grad():
+            for _ in range(20):
+                names["generator"](names["noise"])
+        torch.cuda.synchronize()
+        true_ms = (time.perf_counter() - began) * 1000 / 20
+        assert summary.median_ms == pytest.approx(true_ms, rel=0.2)
+        first_call_ms = float(capsys.readouterr().out.split()[0])
+        assert first_call_ms > 0.8 * true_ms
     else:
         assert summary.median_ms == summary.host_ms

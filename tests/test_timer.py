@@ -7,12 +7,15 @@ import pickle
 import threading
 import time
 import weakref
+from statistics import median
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import truestep
+from tests.null_gpu import sleep
+from tests.null_gpu.helpers import in_new_process
 from truestep import Timer, timer
 
 
@@ -371,7 +374,7 @@ def spin(times=1):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("reads_back", [False, True])
-def test_on_a_gpu_earlier_work_is_left_out(reads_back):
+def test_on_cuda_earlier_work_is_left_out(reads_back):
     value = torch.zeros(1, device="cuda")
     spin()
     value.item()
@@ -389,7 +392,7 @@ def test_on_a_gpu_earlier_work_is_left_out(reads_back):
 
 
 @pytest.mark.cuda
-def test_on_a_gpu_a_graph_can_be_captured_around_a_timer_and_its_replay_timed():
+def test_on_cuda_a_graph_can_be_captured_around_a_timer_and_its_replay_timed():
     graph, t = torch.cuda.CUDAGraph(), Timer()
     spin()
     with Timer() as plain:
@@ -404,9 +407,91 @@ def test_on_a_gpu_a_graph_can_be_captured_around_a_timer_and_its_replay_timed():
 
 @pytest.mark.cuda
 @pytest.mark.real_card("it reads computed values")
-def test_on_a_gpu_a_graph_captured_around_a_timer_does_its_work_once_for_each_replay():
+def test_on_cuda_a_graph_captured_around_a_timer_does_its_work_once_for_each_replay():
     value, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph), Timer():
         value += 1
     graph.replay()
     assert value.item() == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.null_gpu
+def test_on_cuda_every_call_is_right_before_and_after_the_launch_queue_fills():
+    t, host_ms = Timer(), []
+    torch.cuda.synchronize()
+    for _ in range(40):
+        with t:
+            sleep(20)
+            for _ in range(49):
+                sleep(0)
+        host_ms.append(t.host_ms)
+    summary = t.summary()
+    assert summary.count == 40
+    assert (summary.low_ms, summary.high_ms) == pytest.approx((20, 20), rel=0.02)
+    assert median(host_ms[:10]) < 10 < median(host_ms[-10:])
+
+
+@pytest.mark.cuda
+def test_on_cuda_the_stream_is_the_one_current_at_entry():
+    side = torch.cuda.Stream()
+    spin()
+    with Timer() as plain:
+        spin()
+    spin(20)
+    with torch.cuda.stream(side), Timer() as beside:
+        spin()
+    assert beside.ms == pytest.approx(plain.ms, rel=0.5)
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.cuda
+@pytest.mark.null_gpu
+def test_on_cuda_it_starts_nothing_and_follows_the_gpu_in_use():
+    source = """
+        from truestep import Timer
+        with Timer():
+            pass
+        print(torch.cuda.is_initialized())
+        with Timer() as starting:
+            held = torch.empty(8, device="cuda:1")
+            with torch.cuda.device(1):
+                torch.cuda._sleep(int(300 * 1.7e6))
+        print(starting.ms - starting.host_ms)
+        with Timer() as later, torch.cuda.device(1):
+            torch.cuda._sleep(int(300 * 1.7e6))
+        print(later.ms, torch._C._cuda_hasPrimaryContext(0))
+    """
+    done = in_new_process(source, NULL_GPU_COUNT="2")
+    assert done.returncode == 0, done.stderr
+    started, first_ms, later_ms, touched_the_other = done.stdout.split()
+    assert (started, touched_the_other) == ("False", "False")
+    assert (float(first_ms), float(later_ms)) == pytest.approx((300, 300), rel=0.2)
+
+
+@pytest.mark.cuda
+@pytest.mark.null_gpu
+def test_on_cuda_an_error_that_only_the_timer_meets_is_raised(monkeypatch):
+    t = Timer()
+    sleep(0)
+    monkeypatch.setenv("NULL_GPU_FAULT", "once")
+    with pytest.raises(RuntimeError, match="unspecified launch failure"):
+        for _ in range(100):
+            with t:
+                sleep(0)
+
+
+@pytest.mark.cuda
+@pytest.mark.null_gpu
+def test_on_cuda_the_blocks_own_error_is_not_replaced_by_those_that_follow_it():
+    source = """
+        from truestep import Timer
+        event = torch.cuda.current_stream().record_event()
+        with Timer():
+            try:
+                event.query()
+            except RuntimeError:
+                raise ValueError("the block's own") from None
+    """
+    assert in_new_process(source, NULL_GPU_FAULT="sticky").stderr.endswith("ValueError: the block's own\n")

@@ -1,18 +1,22 @@
-"""The device path. Reading a `meta` tensor back to the host raises, so most of it is checked with no GPU."""
+"""The device path: on `meta` tensors, which raise if they are read back to the host, and on CUDA."""
 
 from collections import namedtuple
 from contextlib import contextmanager
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from tests.loader.helpers import assert_same, cifar, epochs, no_warning
+from tests.null_gpu import sleep
+from tests.null_gpu.helpers import device_events, in_new_process
 from truestep import Loader
 from truestep.loader import device as devices
 from truestep.loader import feeds
@@ -287,3 +291,87 @@ def test_pin_memory_gives_pinned_batches():
     batches = list(Loader(dataset, 5, pin_memory=True))
     assert all(field.is_pinned() for batch in batches for field in batch)
     assert_same(batches, list(DataLoader(dataset, 5)))
+
+
+@pytest.mark.cuda
+@pipelines
+@placements
+def test_on_cuda_batches_are_queued_while_the_gpu_is_still_busy_with_earlier_work(
+    monkeypatch, name, placement
+):
+    """This also sees the waits that torch does not know of, as in a pageable copy or in cudaFree."""
+    set_placement(monkeypatch, placement)
+    loader = loader_on("cuda", name)
+    epochs(loader)  # a card waits when it first loads a kernel
+    torch.cuda.synchronize()
+    sleep(500)
+    earlier_work = torch.cuda.current_stream().record_event()
+    assert len(list(islice(loader, 2))) == 2  # a whole epoch could fill the launch queue
+    assert not earlier_work.query()
+    earlier_work.synchronize()
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:truestep")
+@pytest.mark.parametrize("path", ["streamed", "per sample"])
+def test_rows_that_need_no_kernel_reach_cuda_as_dataloader_gives_them(monkeypatch, path):
+    set_placement(monkeypatch, "streamed to")
+    dataset = TensorDataset(torch.randn(50, 7), torch.arange(50))
+    dataset = dataset if path == "streamed" else [{"x": x, "y": y} for x, y in dataset]
+    found = epochs(Loader(dataset, 8, shuffle=True, device="cuda"))
+    assert all(field.is_cuda for field in tree_leaves([batches for batches, _ in found]))
+    assert_same(map_fields(torch.Tensor.cpu, found), epochs(DataLoader(dataset, 8, shuffle=True)))
+
+
+def uploads_in(folder, work):
+    """The bytes and the stream of each copy of over 100 KB to the device."""
+    copies = [event["args"] for event in device_events(folder, work) if "HtoD" in event["name"]]
+    return [(copy["bytes"], copy["stream"]) for copy in copies if copy["bytes"] > 1e5]
+
+
+@pytest.mark.cuda
+def test_on_cuda_data_that_fits_is_uploaded_once_as_stored(tmp_path):
+    dataset = cifar(v1.ToTensor(), count=6144, size=32)
+    loader = Loader(dataset, 512, shuffle=True, device="cuda")
+    assert [size for size, _ in uploads_in(tmp_path, lambda: list(loader))] == [dataset.data.nbytes]
+    assert not uploads_in(tmp_path, lambda: list(loader))
+
+
+@pytest.mark.cuda
+def test_on_cuda_streamed_data_goes_as_stored_and_beside_the_loops_own_stream(tmp_path, monkeypatch):
+    ((_, own_stream),) = uploads_in(tmp_path, torch.ones(10**5).cuda)
+    set_placement(monkeypatch, "streamed to")
+    dataset = cifar(v1.ToTensor(), count=6144, size=32)
+    loader = Loader(dataset, 512, shuffle=True, device="cuda")
+    sizes, streams = zip(*uploads_in(tmp_path, lambda: list(loader)), strict=True)
+    assert sum(sizes) == dataset.data.nbytes
+    assert own_stream not in streams
+
+
+@pytest.mark.cuda
+@placements
+def test_on_cuda_later_epochs_take_no_more_memory(monkeypatch, placement):
+    set_placement(monkeypatch, placement)
+    loader = Loader(torch.rand(64, 1 << 16), 8, shuffle=True, device="cuda")
+
+    def reserved_after(count):
+        for _ in range(count):
+            for _ in loader:
+                torch.cuda.synchronize()
+        return torch.cuda.memory_reserved()
+
+    assert reserved_after(5) + (20 << 20) >= reserved_after(40)
+
+
+@pytest.mark.cuda
+@pytest.mark.null_gpu
+def test_loading_to_the_second_gpu_puts_no_context_on_the_first():
+    source = """
+        import truestep
+        for size in (1 << 10, 1 << 17):
+            loader = truestep.Loader(torch.ones(1024, size), 8, device="cuda:1")
+            print({str(batch.device) for batch in loader}, "streamed" in loader.explain())
+        print(torch._C._cuda_hasPrimaryContext(0))
+    """
+    done = in_new_process(source, NULL_GPU_COUNT="2", NULL_GPU_GB="0.9", NULL_GPU_NOCOPY="1")
+    assert done.stdout.splitlines() == ["{'cuda:1'} False", "{'cuda:1'} True", "False"], done.stderr

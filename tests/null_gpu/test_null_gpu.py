@@ -1,15 +1,12 @@
 """The null GPU does what the tests that stand on it assume."""
 
-import json
-import subprocess
-import sys
-import textwrap
 import time
 
 import pytest
 import torch
 
 from tests.null_gpu import sleep
+from tests.null_gpu.helpers import device_events, in_new_process
 
 pytestmark = [pytest.mark.cuda, pytest.mark.null_gpu]
 
@@ -17,22 +14,6 @@ pytestmark = [pytest.mark.cuda, pytest.mark.null_gpu]
 @pytest.fixture(autouse=True)
 def _idle():
     torch.cuda.synchronize()
-
-
-def device_events(folder, work):
-    with torch.profiler.profile() as profile:
-        work()
-    profile.export_chrome_trace(str(folder / "trace.json"))
-    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
-    launches = {event["args"]["correlation"] for event in events if event.get("cat") == "cuda_runtime"}
-    found = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy")]
-    assert all(event["args"]["correlation"] in launches for event in found)
-    return found
-
-
-def run(source):
-    command = [sys.executable, "-c", "import os, torch\n" + textwrap.dedent(source)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
 def test_a_launch_returns_at_once_and_a_read_back_waits():
@@ -89,7 +70,7 @@ def test_memory_runs_out():
 
 
 def test_an_event_query_spoils_a_capture():
-    done = run("""
+    done = in_new_process("""
         event = torch.cuda.current_stream().record_event()
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             event.query()
@@ -105,7 +86,7 @@ def test_an_event_query_spoils_a_capture():
     ],
 )
 def test_the_fault_switch(fault, outcomes, message):
-    done = run(f"""
+    done = in_new_process(f"""
         import sys
         value, event = torch.ones(1).cuda(), torch.cuda.current_stream().record_event()
         os.environ.update(NULL_GPU_FAULT={fault!r}, NULL_GPU_FAULT_AFTER="2")

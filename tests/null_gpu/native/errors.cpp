@@ -22,7 +22,11 @@ cudaError_t injected_fault() {
   }
   if (queries++ != setting("NULL_GPU_FAULT_AFTER", 0)) return cudaSuccess;
   log("%s fault injected", getenv("NULL_GPU_FAULT"));
-  if (strcmp(getenv("NULL_GPU_FAULT"), "sticky") != 0) return fail(cudaErrorLaunchFailure);
+  bool sticky = strcmp(getenv("NULL_GPU_FAULT"), "sticky") == 0;
+  // Spent, until it is set again.
+  unsetenv("NULL_GPU_FAULT");
+  queries = 0;
+  if (!sticky) return fail(cudaErrorLaunchFailure);
   sticky_error = cudaErrorAssert;
   return sticky_error;
 }
