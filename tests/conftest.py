@@ -24,6 +24,17 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.flaky(reruns=2))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Outside CI, a file of tests skips if a package that it imports is not installed."""
+    report = yield
+    error = report.call.excinfo.value.__cause__ if report.failed else None
+    missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+    if missing not in ("", "tests", "truestep") and not os.environ.get("TRUESTEP_CI"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"needs {missing}")
+    return report
+
+
 @pytest.fixture(scope="session")
 def traces():
     if not TRACES.is_dir():
