@@ -87,7 +87,15 @@ def record(folder, body, preamble=PREAMBLE, limits=None):
         pass
     finally:
         session.finish()
-    return Recorded(script, out, report_from_path(out), variables)
+    report = report_from_path(out)
+    assert_no_rule_failed(report.warnings)
+    return Recorded(script, out, report, variables)
+
+
+def assert_no_rule_failed(warnings):
+    """A rule that raises only leaves a warning, so a test that expects no finding would pass."""
+    failures = [warning for warning in warnings if "so the findings may be incomplete" in warning]
+    assert not failures, failures
 
 
 def truestep(*args, cwd, **options):
@@ -100,4 +108,6 @@ def run_json(script, *options, args=(), cwd=None):
     cwd = cwd or script.path.parent
     done = truestep("run", "--json", "report.json", *options, script.path, *args, cwd=cwd)
     assert done.returncode == 0, done.stderr
-    return json.loads((cwd / "report.json").read_text(encoding="utf-8")), done
+    report = json.loads((cwd / "report.json").read_text(encoding="utf-8"))
+    assert_no_rule_failed(report["warnings"])
+    return report, done

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.findings.device.helpers import code_of, found, only, simulated
+from tests.findings.harm import edited, skips, variables_of
 from tests.findings.reading import WIDE
 from tests.running import record
 from truestep.report.public import Report
@@ -24,7 +25,19 @@ def test_an_unknown_cause_is_still_named(tmp_path):
     recorded = record(tmp_path, body, WIDE)
     finding = only(recorded.report, "hot-line")
     assert finding.where == recorded.script.where("copy") and "`copy.deepcopy`" in finding.why
-    assert code_of(finding) == "if number % 100 == 0:\n    best = copy.deepcopy([model, wide])"
+    assert finding.at_most and finding.saves > 0.2 and not skips(finding)
+
+
+@pytest.mark.parametrize("head", ["for number in range(25):", "for _ in [0] * 25:"])
+def test_printing_is_done_less_often_with_code_only_where_the_loop_has_a_counter(tmp_path, capsys, head):
+    recorded = record(tmp_path, f"{head}  # loop\n    learn(x, y)\n    print(rows[:20, :20])  # prints", WIDE)
+    finding = only(recorded.report, "hot-line")
+    assert finding.where == recorded.script.where("prints") and "less often" in finding.fix
+    assert not finding.at_most and bool(code_of(finding)) == ("number" in head)
+    if code_of(finding):
+        capsys.readouterr()
+        variables_of(edited(recorded.script.path.read_text("utf-8"), finding, recorded.script.line("# loop")))
+        assert capsys.readouterr().out.count("tensor(") == 3
 
 
 def test_a_helper_is_one_cause_and_what_the_model_needs_is_never_skipped(tmp_path):
@@ -43,20 +56,20 @@ def test_a_helper_is_one_cause_and_what_the_model_needs_is_never_skipped(tmp_pat
     assert finding.saves > recorded.share("longer") + 0.1 and not code_of(finding)
 
 
-@pytest.mark.parametrize(("name", "named"), [("evaluate", True), ("teacher", False)])
-def test_evaluating_in_every_step_is_named_but_a_teacher_is_not(tmp_path, name, named):
+@pytest.mark.parametrize(("target", "named"), [("y", True), ("guess", False)])
+def test_a_model_run_in_every_step_is_named_unless_the_loss_uses_it(tmp_path, target, named):
     body = f"""
     @torch.no_grad()
-    def {name}():
-        return wide(rows.repeat(4, 1))
+    def other():
+        return wide(rows.repeat(4, 1))[:4, :1]
     for _ in range(20):
-        learn(x, y)
-        {name}()  # call
+        guess = other()  # call
+        learn(x, {target})
     """
     recorded = record(tmp_path, body, WIDE)
-    assert [each.where for each in found(recorded.report, "hot-line")] == [
-        recorded.script.where("call")
-    ] * named
+    findings = found(recorded.report, "hot-line")
+    assert [each.where for each in findings] == [recorded.script.where("call")] * named
+    assert not any(map(skips, findings))
 
 
 @pytest.mark.parametrize(("device_ms", "gain"), [(2, 0.8), (20, None)])
@@ -101,7 +114,7 @@ def test_host_work_gains_only_what_the_device_does_not_hide(tmp_path, device_ms,
     ],
     ids=["a usual loop", "made-up inputs", "a model without modules"],
 )
-def test_a_healthy_loop_has_nothing_worth_changing(tmp_path, body):
+def test_a_healthy_loop_gets_no_finding(tmp_path, body):
     report = record(tmp_path, body, WIDE).report
     assert [(finding.id, finding.why) for finding in report.findings] == []
-    assert "nothing worth changing" in str(Report(report)).lower()
+    assert "No fault found" in str(Report(report))

@@ -5,6 +5,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.findings.device.helpers import code_of, found, only
+from tests.findings.harm import is_sketch
 from tests.findings.reading import WIDE, applied, assert_fast, batches
 from tests.running import record
 from truestep.report.from_path import report_from_path
@@ -72,10 +73,25 @@ def test_the_suggested_loader_is_fast_and_gives_the_same_batches(tmp_path, data,
     finding = only(recorded.report, "per-sample-loading")
     assert finding.where in (recorded.script.where(line), recorded.script.where("loop"))
     assert finding.saves > 0.3
-    assert ("cache=True" in code_of(finding)) == cached
+    assert ("cache=True" in code_of(finding)) == cached and not finding.changes_results
     loader = suggested_loader(recorded, "per-sample-loading")
     torch.testing.assert_close(batches(loader), batches(recorded.variables["loader"]), rtol=0, atol=0)
     assert not found(recorded.report, "per-sample-transform")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("        return {name", "        self.reads = getattr(self, 'reads', 0) + 1\n        return {name"),
+        ("torch.tensor(value)", "torch.tensor(value) + epoch"),
+        ("torch.tensor(value)", "torch.tensor(value) + next(counter)"),
+    ],
+    ids=["state of its own", "a variable of the loop", "an iterator"],
+)
+def test_a_cache_is_not_promised_to_keep_samples_that_can_change(tmp_path, old, new):
+    data = f"counter = iter(range(10**9)){RECORDS.replace(old, new)}loader = DataLoader(data, 256)"
+    finding = only(record(tmp_path, data + LOOP.replace("_ in", "epoch in")).report, "per-sample-loading")
+    assert finding.changes_results and "would be frozen" in finding.fix
 
 
 def test_a_loader_made_inside_an_expression_is_rebuilt_from_the_old_one(tmp_path):
@@ -139,7 +155,8 @@ def test_a_flip_by_chance_is_still_drawn_for_each_sample(tmp_path):
 def test_random_work_of_the_users_own_is_never_just_cached(tmp_path):
     more = "image = (image + torch.randn_like(image)).roll(1, 1).roll(1, 2)"
     recorded = record(tmp_path, PICTURES.format(more=more, transform="None") + LOOP)
-    assert "First take the random work" in only(recorded.report, "per-sample-transform").fix
+    finding = only(recorded.report, "per-sample-transform")
+    assert "First take the random work" in finding.fix and is_sketch(finding)
 
 
 def test_a_transform_that_loader_cannot_batch_is_not_offered_to_it(tmp_path):

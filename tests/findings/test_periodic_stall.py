@@ -1,6 +1,7 @@
 import pytest
 
 from tests.findings.device.helpers import code_of, found, only, simulated
+from tests.findings.harm import skips
 from tests.running import record
 
 SAVING = """
@@ -25,7 +26,30 @@ def test_the_gain_is_that_of_saving_ten_times_less_often(tmp_path):
     finding = only(simulated(tmp_path, SAVING, saving(100), 400, device=False), "periodic-stall")
     assert finding.where.endswith(":4") and "every 20 steps" in finding.why
     assert finding.saves == pytest.approx(1 - 5.5 / 10, abs=0.05)
-    assert code_of(finding).startswith("if step % 200 == 19:")
+    assert "if step % 200 == 19:" in code_of(finding) and code_of(finding).endswith("# after the loop")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind"),
+    [
+        ("", "", "eval"),
+        ("path)", "path)\n        os.replace(path, final)", "train"),
+        ("path)", "path)\n        actor.load_state_dict(torch.load(path))", "train"),
+        ("path)", "buffer)\n        buffer = io.BytesIO()", "train"),
+        ("model.state_dict()", "advance(model)", "train"),
+    ],
+    ids=["a program's output", "moved", "read back", "not a file", "work in its arguments"],
+)
+def test_a_save_that_something_may_need_is_named_but_not_thinned_out(tmp_path, old, new, kind):
+    report = simulated(tmp_path, SAVING.replace(old, new), saving(100), 400, kind=kind, device=False)
+    finding = only(report, "periodic-stall")
+    assert finding.at_most and not skips(finding)
+
+
+def test_an_if_that_holds_more_than_the_save_keeps_its_period(tmp_path):
+    source = f"{SAVING}        target.load_state_dict(model.state_dict())"
+    finding = only(simulated(tmp_path, source, saving(100), 400, device=False), "periodic-stall")
+    assert "less often" in finding.fix and not code_of(finding)
 
 
 @pytest.mark.parametrize(
@@ -48,10 +72,10 @@ def test_a_stall_in_a_helper_is_found_with_the_if_that_calls_it(tmp_path):
     recorded = record(tmp_path, body)
     finding = only(recorded.report, "periodic-stall")
     assert finding.where == recorded.script.where("stall") and finding.saves > 0.4
-    assert code_of(finding).startswith("if (step + 1) % 100 == 0:")
+    assert "every 10 steps" in finding.why and not skips(finding)
 
 
-def test_a_checkpoint_in_every_step_is_guarded_where_the_loop_calls_it(tmp_path):
+def test_a_checkpoint_in_every_step_is_named_in_its_helper(tmp_path):
     body = f"""
     def keep(state):
         torch.save(state, {str(tmp_path / "state.pt")!r})  # save
@@ -63,7 +87,7 @@ def test_a_checkpoint_in_every_step_is_guarded_where_the_loop_calls_it(tmp_path)
     recorded = record(tmp_path, body)
     finding = only(recorded.report, "periodic-stall")
     assert finding.where == recorded.script.where("save")
-    assert code_of(finding) == "if number % 10 == 0:\n    keep(many)"
+    assert "10 times less often" in finding.fix and not code_of(finding)
 
 
 def test_work_between_epochs_counts_although_no_step_holds_it(tmp_path):
@@ -78,3 +102,21 @@ def test_work_between_epochs_counts_although_no_step_holds_it(tmp_path):
     finding = only(recorded.report, "periodic-stall")
     assert finding.where == recorded.script.where("pause")
     assert "after each epoch" in finding.why and finding.saves > 0.4
+
+
+def test_filling_loaders_cache_is_no_stall(tmp_path):
+    body = """
+    from truestep import Loader
+    class Slow(Dataset):
+        def __len__(self):
+            return 64
+        def __getitem__(self, at):
+            time.sleep(0.003)
+            return x[0], y[0]
+    for epoch in range(3):
+        if epoch < 2:
+            loader = Loader(Slow(), 4, cache=True)
+        for batch in loader:
+            learn(*batch)
+    """
+    assert {each.id for each in record(tmp_path, body).report.findings} <= {"small-batch"}

@@ -4,7 +4,7 @@ from copy import deepcopy
 import pytest
 import torch
 
-from tests.findings.device.helpers import found, only
+from tests.findings.device.helpers import code_of, found, only
 from tests.findings.reading import applied
 from tests.running import record
 
@@ -20,6 +20,7 @@ SLOW = {
     "a list of arrays": "result = torch.FloatTensor(arrays)",
     "a slice of lists": "result = torch.tensor(lists[100:400], dtype=torch.float32)",
     "rows of lists": "result = torch.tensor([lists[at] for at in chosen], dtype=torch.float32)",
+    "Python's floats": "result = torch.tensor(lists)",
     "a round trip": "result = torch.tensor(scores.repeat(1, 10).tolist())",
     "nested comprehensions": "result = torch.tensor([[float(v) for v in row] for row in scores[:50]])",
     "picked rows": "result = torch.stack([scores[at] for at in chosen])",
@@ -71,6 +72,11 @@ def test_numbers_worked_out_in_python_are_not_sent_through_numpy(tmp_path):
     assert "in one call" in only(run(tmp_path, code).report, "slow-conversion").fix
 
 
+def test_a_call_in_an_element_loop_is_not_made_once_for_all(tmp_path):
+    code = "for at in range(len(labels)):\n    grid[at] = scores[at] + torch.rand(10)"
+    assert not code_of(only(run(tmp_path, code).report, "slow-conversion"))
+
+
 def test_taking_a_tensor_apart_is_host_work_and_not_compute(tmp_path):
     loop = run(tmp_path, SLOW["nested comprehensions"]).report.loops[0]
     assert (loop.verdict, loop.sites[0].share) == ("host", "host")
@@ -80,11 +86,18 @@ def test_taking_a_tensor_apart_is_host_work_and_not_compute(tmp_path):
     "code",
     [
         "result = torch.from_numpy(torch.as_tensor(small).numpy())",
+        "for _ in range(200):\n    result = torch.Tensor(small)",
         "result = torch.tensor(np.linalg.eigvalsh(arrays))",
         "state = x\nfor at in range(40):\n    state = torch.tanh(state + x[at % 4])",
         "for weights in list(model.parameters()) * 10:\n    total += weights[0].detach().sum()",
     ],
-    ids=["shared memory", "the cost is in what is converted", "each round needs the last", "over the model"],
+    ids=[
+        "shared memory",
+        "an array, taken whole",
+        "the cost is in what is converted",
+        "each round needs the last",
+        "over the model",
+    ],
 )
 def test_other_code_is_no_slow_conversion(tmp_path, code):
     assert not found(run(tmp_path, code).report, "slow-conversion")

@@ -1,10 +1,10 @@
 import textwrap
 
-import numpy as np
 import pytest
 import torch
 
 from tests.findings.device.helpers import code_of, found, only
+from tests.findings.harm import skips
 from tests.findings.reading import WIDE, reported
 from tests.running import record
 
@@ -27,27 +27,19 @@ def run(folder, getitem, workers=0, step="learn(x, y)"):
 
 
 @pytest.mark.parametrize(
-    ("getitem", "advice"),
+    ("getitem", "ignores_index"),
     [
-        ("row = (self.table[at] - self.table.mean(0)) / self.table.std(0)  # slow\nreturn row", "same thing"),
-        ("first = at + 1\nrow = np.sort(self.table[first:], 0)[0]  # slow\nreturn row", "each sample once"),
+        ("scale = self.table.std(0)  # slow\nreturn self.table[at] / scale", True),
+        ("first = at + 1\nrow = np.sort(self.table[first:], 0)[0]  # slow\nreturn row", False),
     ],
     ids=["the same for every sample", "different for each"],
 )
-def test_the_slow_line_moves_into_init_and_gives_the_same_samples(tmp_path, getitem, advice):
+def test_the_slow_line_is_named_but_nothing_shows_that_it_could_be_hoisted(tmp_path, getitem, ignores_index):
     recorded = run(tmp_path, getitem)
     finding = only(recorded.report, "slow-dataset-line")
     assert finding.where == recorded.script.where("slow")
-    assert advice in finding.fix and finding.saves > 0.5
-    data, names = recorded.variables["data"], {**recorded.variables, "at": 5}
-    exec(code_of(finding), names := names | {"self": data})
-    np.testing.assert_array_equal(names["row"], data[5])
-    assert "self.table.std" not in code_of(finding).splitlines()[-1]
-
-
-def test_a_cheap_fixed_part_is_not_taken_for_the_cost(tmp_path):
-    recorded = run(tmp_path, "row = np.sort(self.table[at:], 0)[np.argmin([1, 2])]\nreturn row")
-    assert "same thing" not in only(recorded.report, "slow-dataset-line").fix
+    assert finding.saves > 0.5 and finding.at_most and not skips(finding)
+    assert ("which sample is asked for" in finding.why) == ignores_index
 
 
 def test_the_line_is_found_in_a_worker(tmp_path):

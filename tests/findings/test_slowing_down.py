@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.findings.device.helpers import code_of, found, only, simulated
+from tests.findings.harm import skips
 from tests.running import record
 
 SCORING = """
@@ -47,8 +48,16 @@ def test_a_growing_cat_becomes_a_list_with_the_same_result(tmp_path):
     finding = only(recorded.report, "slowing-down")
     assert finding.where == recorded.script.where("grows") and finding.saves > 0.5
     names = {"torch": torch, "seen": torch.zeros(1, 2), "piece": torch.ones(1, 2)}
-    exec(code_of(finding), names)
+    *gathering, joining = code_of(finding).splitlines()
+    exec("\n".join([*gathering, "piece.zero_()", joining]), names)
     assert names["seen"].tolist() == [[0, 0], [1, 1]]
+
+
+def test_a_cat_that_the_next_step_reads_is_not_put_off(tmp_path):
+    source = SCORING.replace("score = f1_score(labels, guesses)", "batch = torch.cat([batch, new])")
+    report = simulated(tmp_path, source, scoring(lambda step: 2 + step / 25), 400, device=False)
+    finding = only(report, "slowing-down")
+    assert "copies all of `batch`" in finding.fix and not (code_of(finding) or skips(finding))
 
 
 @pytest.mark.parametrize(
@@ -63,4 +72,6 @@ def test_a_backward_pass_must_grow_steadily(tmp_path, backward_ms, grows):
 
     source = "for step in range(steps):\n    state = cell(x, state)\n    state.backward(retain_graph=True)"
     findings = found(simulated(tmp_path, source, step, 200, device=False), "slowing-down")
-    assert [(each.where[-2:], "detach()" in each.fix) for each in findings] == [(":3", True)] * grows
+    assert [(each.where[-2:], "detach()" in each.fix and each.changes_results) for each in findings] == [
+        (":3", True)
+    ] * grows

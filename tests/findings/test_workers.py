@@ -67,6 +67,12 @@ def test_workers_started_for_each_short_epoch_are_kept(tmp_path):
     assert finding is recorded.report.findings[0] and finding.saves > 0.5
     assert finding.where == recorded.script.where("loop")
     assert applied(finding, recorded.variables)["loader"].persistent_workers
+    assert not finding.changes_results
+
+
+def test_kept_workers_would_miss_what_the_loop_changes_in_the_dataset(tmp_path):
+    body = EPOCHS.format(more="") + "    loader.dataset.tensors = table(12).tensors"
+    assert only(record(tmp_path, body).report, "worker-restart").changes_results
 
 
 def test_persistent_workers_are_not_restarted(tmp_path):

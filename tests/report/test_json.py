@@ -7,7 +7,7 @@ import pytest
 
 from tests.report import made_up
 from truestep.report.as_json import to_dict
-from truestep.report.model import Report, SiteCost
+from truestep.report.model import Coverage, Report, SiteCost
 
 
 def test_it_has_the_promised_fields_and_no_others():
@@ -63,5 +63,7 @@ def test_the_manual_describes_every_field():
             yield from fields(item)
 
     manual = (Path(__file__).parents[2] / "docs" / "json.md").read_text(encoding="utf-8")
-    used = set(fields(to_dict(made_up.report(loops=[made_up.starved_loop()]))))
+    report = made_up.report(loops=[made_up.starved_loop()])
+    report.loops[0].coverage, report.findings[0].at_most = Coverage([], []), True
+    used = set(fields(to_dict(report)))
     assert [field for field in used if f"`{field}`" not in manual] == []

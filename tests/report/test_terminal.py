@@ -105,14 +105,17 @@ def test_a_verdict_is_called_the_largest_share_only_if_it_is():
     assert "Input is the largest share: 60%" in words(made_up.report(loops=[made_up.starved_loop()]))
 
 
-def test_a_healthy_loop_has_nothing_worth_changing():
-    assert "nothing worth changing" in words(made_up.report(findings=[]))
+def test_a_gain_that_is_only_a_bound_says_so():
+    bound = Finding("hot-line", "train.py:7", 0, 0.4, "Why.", "Fix.", at_most=True)
+    text = words(made_up.report(findings=[bound]))
+    assert "Saves at most 40%" in text and "No change is known to gain" in text
+    assert "known to gain" not in words(made_up.report())
 
 
-def test_an_explanation_alone_leaves_nothing_worth_changing():
+def test_an_explanation_alone_is_no_fault():
     explanation = Finding("misplaced-wait", "train.py:14", 0, 0.0, "It only waits.", "Leave it.")
     text = words(made_up.report(findings=[explanation]))
-    assert "nothing worth changing" in text
+    assert "No fault found in loop 1. The time goes to train.py:7" in text
     assert "It only waits." in text
 
 
@@ -160,7 +163,7 @@ def test_an_unknown_verdict_neither_clears_nor_blames():
     assert "No verdict" in text
     assert "GPU busy at least 30%" in text
     assert "Warning: Kernels are missing." in text
-    assert "nothing worth changing" not in text
+    assert "No fault found" not in text
     assert "idle" not in text
 
 
@@ -168,7 +171,7 @@ def test_with_no_loop_it_says_so_and_shows_where_the_time_went():
     text = words(made_up.report(loops=[], findings=[]))
     assert "no steps to report" in text
     assert "5.2 s at train.py:1 `import torch`" in text
-    assert "nothing worth changing" not in text
+    assert "No fault found" not in text
 
 
 def test_operators_stand_in_where_no_line_is_known():

@@ -23,10 +23,17 @@ class Evidence:
     costliest: bool = True
     # The lines whose time the findings so far account for. Rules that run later leave them alone.
     named: set[Frame] = field(default_factory=set)
+    failures: list[str] = field(default_factory=list)  # a warning for each rule that raised
 
     @property
     def on_device(self) -> bool:
         return any(window.on_device for window in self.windows)
+
+    @property
+    def blind(self) -> bool:
+        """Whether the loop used a device that no window shows. What that hides or waits for is unknown."""
+        record = self.account.record if self.account else None
+        return bool(record and (record.on_device or record.unseen_device) and not self.windows)
 
     def frames(self, stack: int) -> tuple[Frame, ...]:
         return self.stacks[stack].frames if 0 <= stack < len(self.stacks) else ()

@@ -1,6 +1,6 @@
 """What a rule gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from truestep.attribution.events import Blocked
@@ -34,7 +34,13 @@ class Proposal:
     why: str
     fix: str  # a sentence, then any code as lines indented by four spaces after a blank line
     cut: Cut | None  # None where the gain cannot be predicted
-    changes_results: bool = False
+    changes_results: bool = False  # False is a promise
+    # The cut takes away work that the fix only makes quicker, by an amount that is not known.
+    at_most: bool = False
+    # The cut only says whether the cost is worth naming. No gain is given.
+    gain_unknown: bool = False
+    # The lines at which the fix's code goes, if not at `frame`.
+    goes_at: Sequence[Frame | None] = ()
     # It is shown although it gains nothing, because it points at the real cost.
     explains: bool = False
     # Further lines whose time it accounts for.

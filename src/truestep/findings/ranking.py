@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from truestep.findings.evidence import Evidence
+from truestep.findings.fix_code import finished
 from truestep.findings.gains import Gains
 from truestep.findings.proposal import WORTH, Proposal
 from truestep.findings.rules import RULES
@@ -23,7 +24,7 @@ class Judged:
 
 
 def judge(evidence: Evidence) -> list[Judged]:
-    """A rule that fails leaves a warning in the evidence's ledger."""
+    """A rule that fails leaves a warning in the evidence's `failures`."""
     kept: list[Judged] = []
     if not evidence.ledger.step_ms > 0:
         return kept
@@ -33,11 +34,15 @@ def judge(evidence: Evidence) -> list[Judged]:
         with _surviving(evidence, f"The check for {rule.__name__.replace('_', ' ')}"):
             for proposal in rule(evidence):
                 new = Judged(proposal, _saves(evidence, gains, proposal))
+                proposal.fix = finished(evidence, proposal)
                 if proposal.explains:
                     kept.append(new)
                 elif (new.saves is None or new.saves >= proposal.least) and not _repeats(gains, new, kept):
                     kept.append(new)
                     evidence.named.update(_lines(proposal))
+    for each in kept:
+        if each.proposal.gain_unknown or evidence.blind:
+            each.saves = None
     with _surviving(evidence, "The check for overlapping gains"):
         for first, second in combinations(kept, 2):
             if _shared(gains, first, second) > _OVERLAP:
@@ -51,7 +56,7 @@ def _surviving(evidence: Evidence, subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # rules read code of every kind, and the report matters more than any one
-        evidence.ledger.warnings.append(
+        evidence.failures.append(
             f"{subject} failed ({type(error).__name__}: {error}), so the findings may be incomplete."
         )
 
@@ -60,7 +65,7 @@ def _saves(evidence: Evidence, gains: Gains, proposal: Proposal) -> float | None
     if proposal.cut is None or evidence.ledger.incomplete:
         return None
     step_ms = evidence.ledger.step_ms
-    return (max(gains.of(proposal.cut), 0.0) * step_ms + proposal.between_ms) / (
+    return (max(round(gains.of(proposal.cut), 9), 0.0) * step_ms + proposal.between_ms) / (
         step_ms + proposal.between_ms
     )
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from truestep.attribution.ledger import SHARES
 from truestep.report.model import Cause, Finding, Loop, RankTime, Report, SiteCost
+from truestep.report.wording import takes
 
 FORMAT = 1
 
@@ -15,7 +16,7 @@ def to_dict(report: Report) -> dict[str, Any]:
         "format": FORMAT,
         "device": device
         and {"name": device.name, "kernels": int(device.kernels), "busy_ms": rounded(device.busy_ms, 4)},
-        "loops": [_loop(loop) for loop in report.loops],
+        "loops": [_loop(loop) | _coverage(report, loop) for loop in report.loops],
         "findings": [_finding(finding) for finding in report.findings],
         "outside": [_cause(cause, 3) for cause in report.outside],
         "warnings": list(report.warnings),
@@ -66,6 +67,13 @@ def _loop(loop: Loop) -> dict[str, Any]:
     }
 
 
+def _coverage(report: Report, loop: Loop) -> dict[str, Any]:
+    if loop.coverage is None:
+        return {}
+    checked, unseen = list(loop.coverage.checked), list(loop.coverage.unseen)
+    return {"coverage": {"time": takes(report, loop), "checked": checked, "unseen": unseen}}
+
+
 def _rank(rank: RankTime, digits: int) -> dict[str, Any]:
     return {
         "rank": rank.rank,
@@ -107,6 +115,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "loop": finding.loop,
         "rank": finding.rank,
         "saves": rounded(finding.saves, 4),
+        **({"at_most": True} if finding.at_most else {}),
         "overlaps": list(finding.overlaps),
         "changes_results": bool(finding.changes_results),
         "why": finding.why,

@@ -2,16 +2,23 @@
 
 from collections.abc import Sequence
 
+from truestep.findings.coverage import coverage_of
 from truestep.findings.evidence import Evidence
 from truestep.findings.ranking import judge
-from truestep.report.model import Finding
+from truestep.report.model import Coverage, Finding, Report
 
 
-def findings_of(loops: Sequence[Evidence]) -> list[Finding]:
-    """Largest gain first, unknown gains last. `loops` has the costliest first.
+def add_findings(report: Report, loops: Sequence[Evidence]) -> Report:
+    """With each loop's coverage, and a warning for each rule that failed. `loops` match the report's."""
+    report.findings = _findings(loops)
+    for loop, evidence in zip(report.loops, loops, strict=True):
+        loop.coverage = Coverage(*coverage_of(evidence))
+    report.warnings += dict.fromkeys(failure for evidence in loops for failure in evidence.failures)
+    return report
 
-    A rule that fails adds to the warnings of its loop's ledger, so read those afterwards.
-    """
+
+def _findings(loops: Sequence[Evidence]) -> list[Finding]:
+    """Largest gain first, unknown gains last."""
     for evidence in loops[1:]:
         evidence.costliest = False
     judged = [(index, each) for index, evidence in enumerate(loops) for each in judge(evidence)]
@@ -28,6 +35,7 @@ def findings_of(loops: Sequence[Evidence]) -> list[Finding]:
             changes_results=each.proposal.changes_results,
             overlaps=sorted(numbers[other] for other in each.overlaps),
             explains=each.proposal.explains,
+            at_most=each.proposal.at_most and bool(each.saves),
         )
         for index, each in judged
     ]

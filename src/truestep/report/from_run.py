@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from truestep.attribution.whole_run.account import Account, account_for
 from truestep.findings.evidence import Evidence
-from truestep.report.from_findings import findings_of
+from truestep.report.from_findings import add_findings
 from truestep.report.from_ledger import loop_from_ledger
 from truestep.report.model import Cause, Device, InputPart, Loop, Report, Series
 from truestep.trace.recording import LoopRecord, PartKind, Recording
@@ -38,9 +38,8 @@ def report_from_run(run: SavedRun) -> Report:
         name = recording.device_name or windows[0].timeline.device_name
         device = Device(name, sum(w.kernels for w in windows), sum(w.busy_ms for w in windows))
     evidence = [Evidence(a.ledger, a.stacks, a.windows, run.sources, a, recording) for a in accounts]
-    return Report(
-        recording.title, device, loops, findings_of(evidence), warnings, _outside(recording), run.sources
-    )
+    report = Report(recording.title, device, loops, [], warnings, _outside(recording), run.sources)
+    return add_findings(report, evidence)
 
 
 def _about(where: str | None, warning: str) -> str:

@@ -9,7 +9,7 @@ from truestep.attribution.whole_run.unseen_device import (
     without_device_records,
 )
 from truestep.findings.evidence import Evidence
-from truestep.report.from_findings import findings_of
+from truestep.report.from_findings import add_findings
 from truestep.report.from_ledger import loop_from_ledger
 from truestep.report.model import Device, Report, Series
 from truestep.trace.timeline import Timeline
@@ -34,8 +34,8 @@ def report_from_trace(timeline: Timeline, title: str) -> Report:
     ):
         loop.kind = "train"
     device = Device(timeline.device_name, analysis.kernels, analysis.busy_ms) if timeline.work else None
-    findings = findings_of([Evidence(ledger, timeline.stacks, [analysis], {})])
-    return Report(title, device, [loop], findings, warnings=[*timeline.warnings, *ledger.warnings])
+    report = Report(title, device, [loop], warnings=[*timeline.warnings, *ledger.warnings])
+    return add_findings(report, [Evidence(ledger, timeline.stacks, [analysis], {})])
 
 
 def _series(analysis: Analysis) -> Series:

@@ -91,6 +91,14 @@ class RankTime:
 
 
 @dataclass
+class Coverage:
+    """In words, what the rules checked in a loop and what they could not see."""
+
+    checked: list[str]
+    unseen: list[str]
+
+
+@dataclass
 class Loop:
     where: str | None
     steps: int
@@ -112,6 +120,7 @@ class Loop:
     compilations: int = 0
     rank: int | None = None  # in a job of several ranks, the one that all the above is about
     ranks: list[RankTime] = field(default_factory=list)
+    coverage: Coverage | None = None
     windows: "list[Analysis]" = field(default_factory=list, repr=False)  # the most typical first
 
 
@@ -127,6 +136,7 @@ class Finding:
     overlaps: list[int] = field(default_factory=list)
     rank: int | None = None
     explains: bool = False  # it proposes no change, and says why a line only looks slow
+    at_most: bool = False  # `saves` is all the time at stake, of which a change saves some
 
 
 @dataclass

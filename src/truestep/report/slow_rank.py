@@ -41,7 +41,7 @@ def slow_rank(lateness: Lateness, loop: int) -> Finding:
         elif lateness.others_ms:
             fix = "Give the ranks equal work here: batch samples of like size together, or split by cost."
         else:
-            fix = "Do this less often, move it to a background thread, or share it out among the ranks."
+            fix = "Make this quicker, or share it out among the ranks, so that none waits for one alone."
     why = f"Other ranks wait {duration(lateness.waiting_ms)} a step, for rank {first.rank}. {cause}"
     if others:
         why += (

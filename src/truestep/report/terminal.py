@@ -58,7 +58,7 @@ class _Screen:
     def lines(self) -> list[Line]:
         least = len(self._table.lines(_LEAST_TABLE)) if self._table else 0
         for detail in _DETAILS:
-            above = [self._answer(detail), self._findings(detail), self._split(detail)]
+            above = [self._answer(detail), self._findings(detail), self._silence(), self._split(detail)]
             below = [self._other_loops(detail), self._notes()]
             room = _HEIGHT - len(_spaced([*above, *below])) - 1
             if room >= least:
@@ -92,7 +92,7 @@ class _Screen:
 
     def _findings(self, detail: _Detail) -> list[Line]:
         findings = self._report.findings
-        lines = self._say(wording.no_findings(self._report), GOOD)
+        lines: list[Line] = []
         told = [index for index, each in enumerate(findings) if each.explains and each.loop < _MOST_EXPLAINED]
         # Gains are shares of their own loops. The room goes to those that save most of the whole run.
         ranked = sorted(
@@ -106,6 +106,15 @@ class _Screen:
             more = f"{counted(hidden, 'more finding')}, and every fix," if hidden > 0 else "Every fix is"
             lines += self._say(f"{more} in the HTML and JSON reports.", DIM, "   ")
         return lines
+
+    def _silence(self) -> list[Line]:
+        told = wording.silence(self._report, 0) if self._report.loops else []
+        where = " in loop 1." if len(self._report.loops) > 1 else "."
+        return [
+            line
+            for head, text in told
+            for line in self._say(f"{head.replace('.', where)} {text}", PLAIN, hang=2)
+        ]
 
     def _time_saved(self, finding: Finding) -> float:
         loop = self._report.loops[finding.loop]

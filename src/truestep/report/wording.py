@@ -260,7 +260,9 @@ def _cost(ms: float, loop: Loop) -> str:
 def gain(finding: Finding) -> str:
     if finding.saves is None:
         return "gain unknown"
-    return f"saves {percent(finding.saves)}" if finding.saves > 0 else "explanation, no gain"
+    if finding.saves > 0:
+        return f"saves {'at most ' * finding.at_most}{percent(finding.saves)}"
+    return "explanation, no gain" if finding.explains else "no gain in time"
 
 
 def caveats(finding: Finding) -> list[str]:
@@ -290,14 +292,33 @@ def fix_parts(finding: Finding) -> list[tuple[bool, str]]:
     return parts
 
 
-def no_findings(report: Report) -> str | None:
-    """For a report whose findings, if any, only explain. It is silent where nothing could be judged."""
-    changes = [finding for finding in report.findings if finding.saves != 0]
-    if changes or not report.loops or any(loop.verdict == "unknown" for loop in report.loops):
+def silence(report: Report, index: int) -> list[tuple[str, str]]:
+    """For a loop with no change that is known to gain much: headed lines on how little that proves."""
+    loop, findings = report.loops[index], [each for each in report.findings if each.loop == index]
+    if any((each.saves or 0.0) >= _NOTABLE and not each.at_most for each in findings):
+        return []
+    named = any(not each.explains and each.saves != 0 for each in findings)
+    head = "Too little was seen to judge." if loop.verdict == "unknown" else "No fault found."
+    lines = [("No change is known to gain 5% or more." if named else head, takes(report, loop) or "")]
+    if loop.coverage:
+        lines.append(("Checked:", f"{'; '.join(loop.coverage.checked) or 'next to nothing'}."))
+        lines.append(("Not seen:", f"{'; '.join(loop.coverage.unseen)}."))
+    return lines
+
+
+def takes(report: Report, loop: Loop) -> str | None:
+    """The few sites that take most of the step."""
+    if not loop.step_ms > 0:
         return None
-    if report.loops[0].verdict != "compute":
-        return "Found nothing worth changing, among the causes that truestep knows."
-    return "Found nothing worth changing."
+    parts: dict[str, float] = defaultdict(float)
+    for site in loop.sites:
+        name = short_where(site.where) if site.where else site_name(report, site)
+        parts[name.replace("Time outside", "Python outside")] += site.true_ms / loop.step_ms
+    ranked = sorted(parts, key=lambda name: -parts[name])[:3]
+    main = [
+        f"{name} ({percent(parts[name])})" for name in ranked if parts[name] >= _NOTABLE or name == ranked[0]
+    ]
+    return f"The time goes to {listed(main)}." if main else None
 
 
 def startup(loop: Loop) -> str | None:

@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+from tests.running import assert_no_rule_failed
 from tests.simulated import recorder, simulate
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
@@ -24,7 +25,7 @@ def rerun_gain(before, after, **settings):
 
 
 def found(report, rule):
-    assert not [warning for warning in report.warnings if warning.startswith("The check for")]
+    assert_no_rule_failed(report.warnings)
     return [finding for finding in report.findings if finding.id == rule]
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.findings.device.helpers import CUDA, REAL_CARD, code_of, found, only
+from tests.findings.harm import is_sketch
 from tests.running import record
 
 PREAMBLE = """\
@@ -109,6 +110,7 @@ def test_float64_is_charged_to_the_line_that_asks_for_it(tmp_path, device):
     finding = only(recorded.report, "float64")
     assert (finding.where, finding.changes_results) == (recorded.script.where("converts"), True)
     assert code_of(finding).startswith("model.float()\n")
+    assert is_sketch(finding) and "targets.float()" in code_of(finding)
     if device == "cpu":
         assert 0.2 < finding.saves < 0.7
 
@@ -151,9 +153,10 @@ def test_gradients_that_nothing_uses_are_named(tmp_path, device, ending):
         "model.eval().requires_grad_(False)\noutputs()",
         "learn(sum(outputs()).sum())",
         "for episode in range(2):\n    sum(outputs()).sum().backward()",
+        "def test():\n    model.eval()\nfor episode in range(2):\n    sum(outputs()).sum().backward()",
         "model.eval()\nfor x in data:\n    torch.autograd.grad(model(x.requires_grad_()).sum(), x)",
     ],
-    ids=["no_grad", "inference_mode", "frozen", "one backward", "rollouts", "saliency"],
+    ids=["no_grad", "inference_mode", "frozen", "one backward", "rollouts", "eval() elsewhere", "saliency"],
 )
 def test_gradients_that_are_off_or_used_are_left_alone(tmp_path, ending):
     assert not found(run(tmp_path, textwrap.dedent(EVALUATION) + ending).report, "grad-in-evaluation")
@@ -173,6 +176,15 @@ def test_inference_one_sample_at_a_time_is_free_to_batch(tmp_path, device):
     assert (finding.where, finding.changes_results) == (recorded.script.where("loop"), False)
     assert finding.saves > 0.4
     assert code_of(finding).endswith("batch_size=256, shuffle=False)")
+
+
+def test_inference_that_uses_a_batchs_own_statistics_is_not(tmp_path):
+    body = """
+        model = nn.Sequential(mlp(*[32] * 8), nn.BatchNorm1d(32)).requires_grad_(False)
+        for x in DataLoader(torch.randn(400, 32), batch_size=2):
+            model(x)
+    """
+    assert only(run(tmp_path, body).report, "small-batch").changes_results
 
 
 def test_larger_batches_in_training_are_marked_as_changing_results(tmp_path):

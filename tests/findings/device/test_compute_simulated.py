@@ -38,7 +38,7 @@ def test_searching_again_for_each_new_shape_is_named_with_its_gain(tmp_path):
     finding = only(report, "cudnn-benchmark")
     assert report.findings[0] is finding
     assert finding.saves == pytest.approx(rerun_gain(step, partial(step, benchmark=False)), abs=0.02)
-    assert code_of(finding) == "torch.backends.cudnn.benchmark = False"
+    assert code_of(finding) == "import torch\ntorch.backends.cudnn.benchmark = False"
     assert not found(report, "avoidable-sync")
 
 
@@ -47,7 +47,7 @@ def test_fixed_shapes_without_the_search_get_advice_but_no_gain(tmp_path):
         simulated(tmp_path, SOURCE, partial(convnet, benchmark=False, grows=False)), "cudnn-benchmark"
     )
     assert (finding.where, finding.saves) == (where(2), None)
-    assert code_of(finding) == "torch.backends.cudnn.benchmark = True"
+    assert code_of(finding) == "import torch\ntorch.backends.cudnn.benchmark = True"
 
 
 @pytest.mark.parametrize(

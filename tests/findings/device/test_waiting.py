@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from tests.findings.device.helpers import code_of, found, only, rerun_gain, simulated
+from tests.findings.harm import is_sketch, skips
 from tests.simulated import random_loop, recorder, where
 
 TRAINING = """
@@ -77,7 +78,7 @@ def test_a_read_back_that_leaves_the_device_idle_is_avoidable(tmp_path):
     achieved = rerun_gain(partial(training, fetch_ms=8), partial(training, fetch_ms=8, reads=False))
     assert (finding.where, finding.changes_results) == (where(5), False)
     assert finding.saves == pytest.approx(achieved, abs=0.02)
-    assert code_of(finding) == "total += loss.detach()"
+    assert "\ntotal += loss.detach()\ntotal = total.item() if" in code_of(finding)
     # The explanation must not say the opposite.
     assert "no change" not in only(report, "misplaced-wait").fix
 
@@ -88,7 +89,20 @@ def test_waits_that_only_gain_together_make_one_finding(tmp_path):
     achieved = rerun_gain(partial(training, syncs=True, **how), partial(training, reads=False, **how))
     assert finding.saves == pytest.approx(achieved, abs=0.02)
     assert "The gain needs the wait on line 6 to go too." in finding.why
-    assert code_of(finding) == "total += loss.detach()\n# torch.cuda.synchronize()"
+    assert "total += loss.detach()" in code_of(finding) and "synchronize" not in finding.fix
+    assert finding.at_most
+
+
+def test_a_wait_inside_hugging_faces_trainer_is_not_put_down_to_logging(tmp_path):
+    def step(p):
+        with p.library("transformers.trainer.train"):
+            p.python(2, 8)
+            p.op(2, "aten::linear", 12)
+            p.item(2)
+
+    finding = only(simulated(tmp_path, "for _ in [0]:\n    trainer.train()", step), "avoidable-sync")
+    assert "logging_nan_inf_filter=False" in code_of(finding) and "non_blocking" in code_of(finding)
+    assert is_sketch(finding) and finding.at_most and not skips(finding)
 
 
 def test_a_sync_is_not_blamed_where_the_device_would_starve_anyway(tmp_path):
@@ -164,7 +178,7 @@ def test_tiny_kernels_are_launch_bound(tmp_path):
     assert finding.where == where(3)
     assert "60 kernels a step" in finding.why
     assert finding.saves == pytest.approx(rerun_gain(layers, partial(layers, graphed=True)), abs=0.1)
-    assert code_of(finding) == 'net = torch.compile(net, mode="reduce-overhead")'
+    assert is_sketch(finding) and 'torch.compile(model, mode="reduce-overhead")' in code_of(finding)
 
 
 @pytest.mark.parametrize("how", [{"kernel_ms": 0.1}, {"python_ms": 20}, {"graphed": True}], ids=str)

@@ -6,6 +6,8 @@ from truestep.attribution.ledger import BACKWARD, Site
 from truestep.findings.evidence import Evidence
 from truestep.trace.timeline import Frame
 
+SKETCH = "A sketch, to adapt:"
+
 
 def duration(ms: float) -> str:
     return f"{ms / 1000:.3g} s" if ms >= 999.5 else f"{ms:.3g} ms" if ms >= 1 else f"{round(ms, 4):.2g} ms"
@@ -42,3 +44,8 @@ def sentence(text: str) -> str:
 def with_code(text: str, *code: str) -> str:
     lines = [line for block in code for line in block.split("\n")]
     return text + "\n\n" + "\n".join(f"    {line}" if line else "" for line in lines)
+
+
+def sketch(text: str, *code: str) -> str:
+    """For code that may not fit the user's program as it stands."""
+    return with_code(f"{text} {SKETCH}", *code)

@@ -38,9 +38,16 @@ def around(evidence: Evidence, frame: Frame | None) -> list[ast.stmt]:
 
 
 def statement_at(evidence: Evidence, frame: Frame | None) -> ast.stmt | None:
-    """A copy of the simple statement on a line."""
+    """A copy of the simple statement that has a line to itself."""
+    return deepcopy(around(evidence, frame)[-1]) if is_alone(evidence, frame) else None
+
+
+def is_alone(evidence: Evidence, frame: Frame | None) -> bool:
+    """Whether a line holds one simple statement, so that its time is that statement's."""
     found = around(evidence, frame)
-    return deepcopy(found[-1]) if found and not hasattr(found[-1], "body") else None
+    if not found or hasattr(found[-1], "body"):
+        return False
+    return all(hasattr(node, "body") and node.lineno < found[-1].lineno for node in found[:-1])
 
 
 def calls_in(node: ast.AST | None) -> Iterator[ast.Call]:

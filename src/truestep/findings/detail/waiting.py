@@ -1,5 +1,6 @@
 """A loop's waits, gathered by the line that waits."""
 
+import ast
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -104,11 +105,11 @@ def main_causes(evidence: Evidence, causes: Mapping[Site, float], seen_from: Fra
     return listed([*(f"{name} ({duration(ms)})" for name, ms in main), *rest])
 
 
-def timer_code(evidence: Evidence, causes: Mapping[Site, float]) -> list[str]:
-    """How to time the costliest of `causes` without being misled."""
-    costliest = max(causes, key=causes.__getitem__)
-    statement = statement_at(evidence, evidence.frame(costliest.stack))
-    text = quoted(statement) if statement else "output = model(batch)"
-    if text.startswith("return ") or len(text) > 90:
+def timer_code(evidence: Evidence, causes: Mapping[Site, float]) -> tuple[Frame | None, list[str]]:
+    """How to time the costliest of `causes` without being misled, and the line that this replaces."""
+    frame = evidence.frame(max(causes, key=causes.__getitem__).stack)
+    statement = statement_at(evidence, frame)
+    text = quoted(statement) if statement else ""
+    if not text or isinstance(statement, ast.Return) or len(text) > 90:
         text = "...  # the lines to time"
-    return ["with truestep.Timer() as timer:", f"    {text}", "print(timer.ms)"]
+    return frame, ["with truestep.Timer() as new__timer:", f"    {text}", "print(new__timer.ms)"]

@@ -4,7 +4,16 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from truestep.findings.evidence import Evidence
-from truestep.findings.host.spots import Loop, Spot, is_maths_entry, path_to, spots_of
+from truestep.findings.host.spots import (
+    CHORES,
+    Loop,
+    Spot,
+    fills_cache,
+    is_maths_entry,
+    path_to,
+    spots_of,
+    starts_loop,
+)
 
 
 @dataclass
@@ -12,7 +21,7 @@ class Pause:
     spot: Spot  # its costliest statement
     entry: str
     each_ms: float
-    times: int
+    own: float  # the part of that which is this statement's
     step_ms: float  # spread over the steps of the costliest loop
     loop: Loop | None  # the loop over epochs
 
@@ -31,6 +40,12 @@ def between_passes(evidence: Evidence) -> list[Pause]:
             spot = spots.of(place.stack)
             if spot is None or spot.maths or is_maths_entry(place.entry):
                 continue
+            # A spot that no step holds has not been judged yet.
+            if (spot.activity and spot.activity not in CHORES) or starts_loop(evidence, spot):
+                continue
+            if fills_cache(evidence, place.stack):
+                continue
+            spot.between.add(place.entry)
             # A line in no loop ran only once, between two stages of the program.
             for frame in evidence.frames(place.stack):
                 path = path_to(evidence, frame)
@@ -49,5 +64,6 @@ def between_passes(evidence: Evidence) -> list[Pause]:
             found[key],
         )
         if evidence.named.isdisjoint(spot.lines):
-            pauses.append(Pause(spot, entry, each_ms, passes - 1, each_ms * passes / steps, loop))
+            own = sum(ms for (each, _), ms in parts.items() if each is spot) / each_ms
+            pauses.append(Pause(spot, entry, each_ms, own, each_ms * passes / steps, loop))
     return sorted(pauses, key=lambda pause: -pause.step_ms)

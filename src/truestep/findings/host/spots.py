@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from weakref import WeakKeyDictionary, proxy
 
+from truestep.attribution.intervals import covering
 from truestep.attribution.ledger import BACKWARD, Charge
+from truestep.attribution.names import OPTIMIZER_STEP
+from truestep.findings.detail.names import Function, imported
 from truestep.findings.detail.statements import called, calls_in, holds, tree_of
 from truestep.findings.evidence import Evidence
 from truestep.trace.timeline import Frame
 
 Loop = ast.For | ast.While
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 # Library code that runs a model, its loss or its update.
 _MATHS_ENTRIES = (
@@ -39,7 +41,7 @@ _NO_MATHS = ("state_dict", ".to", ".cpu", ".cuda", ".__init__")
 _MATHS_CALLS = {"backward", "zero_grad"}
 _MATHS_OPERATORS = ("linear", "conv", "matmul", "mm", "bmm", "addmm", "einsum", "scaled_dot", "embedding")
 # What a library's trainer does besides training.
-_CHORES = {"saving checkpoints", "logging", "progress bar", "gathering outputs", "counting FLOPs"}
+CHORES = {"saving checkpoints", "logging", "progress bar", "gathering outputs", "counting FLOPs"}
 
 
 @dataclass(eq=False)
@@ -56,7 +58,9 @@ class Spot:
     work_ms: float = 0.0  # operators, or kernels
     backward_ms: float = 0.0
     operators: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    ran: set[str] = field(default_factory=set)  # its operators, also those that cost the step nothing
     entries: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # sampled time
+    between: set[str] = field(default_factory=set)  # its entries between the passes of loops
     visits: float = 0.0  # in a step of the detailed windows
     maths: bool = False  # part of the model, its loss or its update
 
@@ -156,9 +160,14 @@ class Spots:
             for stack, visits in account.merged.traced.visits.items() if account.merged else ():
                 if spot := self.of(stack):
                     spot.visits = max(spot.visits, visits)
+        for window in evidence.windows[:1]:
+            for stack, name in {(each.site.stack, each.op.name) for each in window.operators}:
+                if spot := self.of(stack):
+                    spot.ran.add(name.removeprefix("aten::"))
         self.all = sorted(self._by_statement.values(), key=lambda spot: -spot.ms)
+        updating = _updating(evidence)
         for spot in self.all:
-            spot.maths = self._is_maths(spot)
+            spot.maths = not updating.isdisjoint(spot.stacks) or self._is_maths(spot)
 
     def of(self, stack: int) -> Spot | None:
         """None for a stack with no line of the user's."""
@@ -177,7 +186,8 @@ class Spots:
 
     def unnamed(self) -> list[Spot]:
         """Those that take time for which no finding accounts yet, the costliest first."""
-        return [spot for spot in self.all if spot.ms > 0 and self._evidence.named.isdisjoint(spot.lines)]
+        spots = (spot for spot in self.all if spot.ms > 0 and self._evidence.named.isdisjoint(spot.lines))
+        return [spot for spot in spots if not fills_cache(self._evidence, min(spot.stacks))]
 
     def _add(self, spot: Spot, charge: Charge, ms: float) -> None:
         spot.lines[self._evidence.frames(charge.site.stack)[-1]] += ms
@@ -192,7 +202,9 @@ class Spots:
 
     def _is_maths(self, spot: Spot) -> bool:
         if spot.activity:
-            return spot.activity not in _CHORES
+            return spot.activity not in CHORES
+        if starts_loop(self._evidence, spot):
+            return True
         if (
             spot.backward_ms > 0.05 * spot.ms
             or spot.calls & _MATHS_CALLS
@@ -207,8 +219,47 @@ class Spots:
             return True
         # With nothing to differentiate, only the operators tell the model from the code around it.
         trains = evidence.account and evidence.account.record.kind == "train"
-        layers = sum(ms for name, ms in spot.operators.items() if name.startswith(_MATHS_OPERATORS))
+        layers = sum(ms for name, ms in spot.operators.items() if is_layer(name))
         return not trains and layers > 0.5 * spot.work_ms
+
+
+def _updating(evidence: Evidence) -> set[int]:
+    """The stacks that run an optimizer, a CUDA graph or a collective, as the windows show without samples."""
+    stacks = {charge.site.stack for charge in evidence.ledger.charges if charge.share == "communication"}
+    for window in evidence.windows[:1]:
+        timeline = window.timeline
+        updates = covering((op.start, op.end) for op in timeline.ops if op.name.startswith(OPTIMIZER_STEP))
+        stacks |= {
+            span.stack
+            for span in timeline.lines
+            if 2 * updates.overlap(span.start, span.end) > span.end - span.start
+            and not evidence.stacks[span.stack].activity
+        }
+        stacks |= {each.place.clock.stack for each in window.calls if "GraphLaunch" in each.call.name}
+    return stacks
+
+
+def starts_loop(evidence: Evidence, spot: Spot) -> bool:
+    """Whether it is a call in which a library runs a loop, and not one named part of that."""
+    loops = evidence.recording.loops if evidence.recording else []
+    if spot.activity or not spot.path or isinstance(spot.path[-1], Loop):
+        return False
+    return any(loop.frame in spot.lines and loop.last_line is None for loop in loops)
+
+
+def fills_cache(evidence: Evidence, stack: int) -> bool:
+    """Whether a stack is inside the making of a `truestep.Loader`, which reads a dataset once on purpose."""
+    paths = ((frame.file, path_to(evidence, frame)) for frame in evidence.frames(stack))
+    return any(
+        imported(evidence, file, call.func) in ("truestep.Loader", "truestep.loader.Loader")
+        for file, path in paths
+        for statement in path[-1:]
+        for call in calls_in(head_of(statement))
+    )
+
+
+def is_layer(operator: str) -> bool:
+    return operator.removeprefix("aten::").startswith(_MATHS_OPERATORS)
 
 
 def is_maths_entry(entry: str) -> bool:

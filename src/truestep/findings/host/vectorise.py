@@ -1,12 +1,14 @@
-"""Turning a loop over elements into the same work on whole tensors, where that can be done safely."""
+"""Turning a loop over elements into the same work on whole tensors. Shapes are not known."""
 
 import ast
 from copy import deepcopy
 from typing import cast
 
-from truestep.findings.detail.phrases import with_code
-from truestep.findings.detail.statements import called
+from truestep.findings.detail.phrases import sketch
+from truestep.findings.detail.statements import called, calls_in
 from truestep.findings.host.quoting import names_in
+
+CHECK = "Check the result's shape, type and device, and detach what was read as plain numbers."
 
 _CASTS = {"float", "int", "bool"}
 _ELEMENTWISE = {
@@ -65,11 +67,16 @@ class _Whole(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> ast.AST:
         if not isinstance(node, ast.expr) or not self.varies(node):
+            # A call may give something else in each round, or have an effect.
+            if any(called(call) not in ("len", "size") for call in calls_in(node)):
+                raise _Unsafe
             return node
         if isinstance(node, ast.Name) and node.id in self.items:
             return self.items[node.id]
         if isinstance(node, ast.Subscript):
             base, keys = _keys(node)
+            if not self.varies(base):
+                self.visit(base)
             if [ast.unparse(key) for key in keys] == self.indexes and not self.varies(base):
                 return base
             if len(keys) == 1 and ast.unparse(keys[0]) in self.items and not self.varies(base):
@@ -129,7 +136,9 @@ def without_loop(loops: list[ast.For | ast.While]) -> str | None:
     """A fix that replaces the outermost of these nested loops that it can."""
     for loop in loops:
         if code := whole_loop(loop):
-            return with_code(f"Replace the loop on line {loop.lineno} with work on whole tensors.", *code)
+            return sketch(
+                f"Replace the loop on line {loop.lineno} with work on whole tensors. {CHECK}", *code
+            )
     return None
 
 
@@ -137,7 +146,7 @@ def whole_loop(loop: ast.stmt) -> list[str] | None:
     """The statements that do a loop's work at once."""
     whole, body = _Whole(), [loop]
     try:
-        while len(body) == 1 and isinstance(inner := body[0], ast.For):
+        while len(body) == 1 and isinstance(inner := body[0], ast.For) and not inner.orelse:
             whole.bind(inner.target, inner.iter)
             body = inner.body
         return [line for statement in body for line in _statement(whole, statement)] or None
@@ -169,7 +178,7 @@ def _statement(whole: _Whole, node: ast.stmt) -> list[str]:
         if isinstance(then, ast.AugAssign) and ast.unparse(then).endswith("+= 1") and not whole.varies(then):
             return [f"{ast.unparse(then.target)} += int(({chosen}).sum())"]
         if isinstance(then, ast.Assign) and not whole.varies(then.value):
-            return [f"{whole.text(then.targets[0])}[{chosen}] = {ast.unparse(then.value)}"]
+            return [f"{whole.text(then.targets[0])}[{chosen}] = {whole.text(then.value)}"]
     if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call) and called(call) == "append":
         values = ast.unparse(
             ast.Attribute(

@@ -3,15 +3,18 @@
 import ast
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 
 from truestep.attribution.intervals import covering
-from truestep.findings.detail.phrases import duration, listed, with_code
-from truestep.findings.detail.statements import tree_of
-from truestep.findings.host.quoting import draws, line_list, module_name
+from truestep.findings.detail.names import imported
+from truestep.findings.detail.phrases import duration, listed
+from truestep.findings.host.quoting import draws, line_list
 from truestep.findings.input.construction import WORKER_OPTIONS, construction_of, device_name
 from truestep.findings.input.fetching import Fetching, Line, Piece
 from truestep.findings.input.getitem import SOURCE, VALUE, Column, columns_of
+from truestep.findings.input.state import dataset_class, is_changed, is_steady
 from truestep.findings.proposal import Cut
+from truestep.trace.timeline import Frame
 
 # Transforms that work out each pixel from several. The others are done in passing, as the batch is copied.
 _RESAMPLING = ("Rotation", "Affine", "Resize", "ColorJitter", "rotate")
@@ -23,6 +26,8 @@ _MOST_CACHED = 200_000  # samples of a library's dataset, whose size is unknown
 @dataclass
 class Batching:
     fix: str
+    frame: Frame | None  # where its code goes
+    changes_results: bool
     cut: Cut | None
     pieces: list[Piece] = field(default_factory=list)  # those that it speeds up
 
@@ -36,6 +41,11 @@ def batching_of(fetching: Fetching) -> Batching | None:
         return None
     if feed.loader != "DataLoader" and not (feed.loader == "Loader" and own and not facts.source_is_fast):
         return None
+    # Its own work on a batch is not the dataset's, and it may have a cache already.
+    if feed.loader == "Loader" and {"cache", "transform", "batch_transform"} & set(
+        construction_of(fetching).options
+    ):
+        return None
     staying = set(facts.per_sample_transforms)
     note = (
         f" {listed(f'`{name}`' for name in facts.per_sample_transforms)} will still run on each sample."
@@ -47,10 +57,16 @@ def batching_of(fetching: Fetching) -> Batching | None:
             same = "It runs the same transforms a batch at a time, with a random draw for each sample."
         return _batching(fetching, same + note, staying)
 
-    method = _getitem(fetching)
-    columns = columns_of(method, facts) if method and facts.subsets <= 1 else None
-    if columns:
-        return _from_columns(fetching, columns)
+    dataset = dataset_class(fetching)
+    method = _getitem(dataset[1]) if dataset else None
+    if dataset and method and facts.subsets <= 1:
+        columns = columns_of(method, facts, partial(imported, fetching.evidence, dataset[0]))
+        used = {node.attr for node in ast.walk(method) if isinstance(node, ast.Attribute)}
+        if columns and not is_changed(fetching, used):
+            return _from_columns(fetching, columns)
+    # A loader that is made for each epoch would fill its cache as often.
+    if construction_of(fetching).in_loop:
+        return None
     random = [line for line in own if _is_random(line, fetching)]
     if random or (method and draws(method)):
         return _by_hand(fetching, random, method)
@@ -66,25 +82,18 @@ def batching_of(fetching: Fetching) -> Batching | None:
     once = sum(piece.ms for piece in fetching.pieces if piece.kind == "dataset") * (feed.batches or 0)
     text = (
         f"With `cache=True` it reads each sample once{f' (about {duration(once)} in all)' * bool(once)} and "
-        f"keeps it in memory, so this pays over several epochs, if the samples fit and never change.{note}"
+        f"keeps it in memory, so this pays over several epochs, if the samples fit."
+        + ("" if is_steady(fetching) else " A sample that differs between readings would be frozen.")
+        + note
     )
     if named := [line.frame for line in own if line.frame in fetching.evidence.named]:
         text += f" It also does away with {line_list(named)}, whose gain is given apart."
     return _batching(fetching, text, staying, cache="True")
 
 
-def _getitem(fetching: Fetching) -> ast.FunctionDef | None:
-    trees = (tree_of(fetching.evidence, file) for file in fetching.evidence.sources)
-    classes = [
-        n
-        for tree in trees
-        for n in ast.walk(tree)
-        if isinstance(n, ast.ClassDef) and n.name == fetching.feed.dataset
-    ]
-    methods = [
-        n for each in classes for n in each.body if isinstance(n, ast.FunctionDef) and n.name == "__getitem__"
-    ]
-    return methods[0] if len(methods) == 1 else None
+def _getitem(dataset: ast.ClassDef) -> ast.FunctionDef | None:
+    methods = (node for node in dataset.body if isinstance(node, ast.FunctionDef))
+    return next((method for method in methods if method.name == "__getitem__"), None)
 
 
 def _is_random(line: Line, fetching: Fetching) -> bool:
@@ -99,26 +108,23 @@ def _is_random(line: Line, fetching: Fetching) -> bool:
 def _from_columns(fetching: Fetching, columns: list[Column]) -> Batching:
     made, first = construction_of(fetching), columns[0]
     old, subset = made.options["dataset"], bool(fetching.facts.subsets)
-    before = ["from torch.utils.data import " + ("Subset, " * subset) + "TensorDataset"] * (
-        len(columns) > 1 or subset
-    )
-    if len(first.steps) > 1 or any(step.startswith("transforms.") for step in first.steps):
-        before.append("from torchvision import transforms")
-    before += ["", f"whole = {old}", f"{SOURCE} = whole.dataset"] if subset else ["", f"{SOURCE} = {old}"]
+    before = [f"new__whole = {old}", f"{SOURCE} = new__whole.dataset"] if subset else [f"{SOURCE} = {old}"]
     table = f"TensorDataset({', '.join(c.data for c in columns)})" if columns[1:] else first.data
-    changes = {"dataset": f"Subset({table}, whole.indices)" if subset else table}
+    changes = {"dataset": f"Subset({table}, new__whole.indices)" if subset else table}
     if first.steps:
         changes["transform"] = (
-            f"transforms.Compose([{', '.join(first.steps)}])" if first.steps[1:] else first.steps[0]
+            f"torchvision.transforms.Compose([{', '.join(first.steps)}])"
+            if first.steps[1:]
+            else first.steps[0]
         )
     if first.finish:
         before += [
-            "def finish(batch):",
+            "def new__finish(batch):",
             "    x, *rest = batch" if columns[1:] else "    x = batch",
             *(f"    x = {code.replace(VALUE, 'x')}" for code in first.finish),
             "    return x, *rest" if columns[1:] else "    return x",
         ]
-        changes["batch_transform"] = "finish"
+        changes["batch_transform"] = "new__finish"
     text = "Give it the tensors themselves, and it gathers each batch at once, in the same order."
     if first.steps or first.finish:
         text = (
@@ -137,14 +143,13 @@ def _by_hand(fetching: Fetching, random: list[Line], method: ast.FunctionDef | N
         "be cached. Pass torchvision's transforms as `transform=`, and do the rest on the whole batch."
     )
     before = [
-        "",
-        "def augment(batch):",
+        "def new__augment(batch):",
         "    x, *rest = batch",
         "    # Draw one number for each sample, as in torch.rand(len(x), device=x.device).",
         "    ...",
         "    return x, *rest",
     ]
-    return _batching(fetching, text, set(), before, cache="True", batch_transform="augment")
+    return _batching(fetching, text, set(), before, cache="True", batch_transform="new__augment")
 
 
 def _batching(
@@ -152,12 +157,15 @@ def _batching(
 ) -> Batching:
     made = construction_of(fetching)
     transforms = fetching.facts.transforms or {"transform", "batch_transform"} & set(changes)
-    if (transforms or fetching.facts.on_device) and (device := device_name(fetching, made.file)):
+    if (transforms or fetching.facts.on_device) and (device := device_name(fetching, made.frame)):
         changes["device"] = device
-    imports = ["import truestep"] * (module_name(fetching.evidence, made.file or "", "truestep") is None)
+        text += " Batches then arrive on the GPU." * (
+            fetching.evidence.on_device and not fetching.facts.on_device
+        )
+    doubtful = "cache" in changes and not is_steady(fetching)
     call = made.code("truestep.Loader", **dict.fromkeys(WORKER_OPTIONS) | changes)
-    code = [*imports, *(before or [""] * len(imports)), call]
-    fix = with_code(f"Use `truestep.Loader`, {made.place}. {text}", "\n".join(code).strip("\n"))
+    fix = made.fix(f"Use `truestep.Loader`, {made.place}. {text}", *(before or []), call)
+    found = partial(Batching, fix, made.frame, doubtful)
 
     named = {
         part for line in fetching.all_lines() if line.frame in fetching.evidence.named for part in line.parts
@@ -165,11 +173,11 @@ def _batching(
     pieces = [piece for piece in fetching.pieces if piece.name not in staying and piece not in named]
     total = sum(piece.ms for piece in pieces)
     if not total:
-        return Batching(fix, Cut())
+        return found(Cut())
     left_ms = min(_batched_ms(fetching, pieces, "batch_transform" in changes), total)
     if fetching.workers:
-        return Batching(fix, fetching.cut_to(fetching.work_ms - total + left_ms), pieces)
-    return Batching(fix, fetching.cut(dict.fromkeys(pieces, left_ms / total)), pieces)
+        return found(fetching.cut_to(fetching.work_ms - total + left_ms), pieces)
+    return found(fetching.cut(dict.fromkeys(pieces, left_ms / total)), pieces)
 
 
 def _batched_ms(fetching: Fetching, pieces: list[Piece], finishing: bool) -> float:

@@ -1,14 +1,14 @@
 """The statement that makes a loop's DataLoader, and the same statement with changes."""
 
 import ast
-import re
 from copy import deepcopy
 from dataclasses import dataclass
 
-from truestep.findings.detail.phrases import line_name
+from truestep.findings.detail.names import Function, visible_at
+from truestep.findings.detail.phrases import line_name, sketch, with_code
 from truestep.findings.detail.statements import argument, called, calls_in
 from truestep.findings.host.quoting import mentions, step_loop
-from truestep.findings.host.spots import Function, Loop, head_of, path_to
+from truestep.findings.host.spots import Loop, head_of, path_to
 from truestep.findings.input.fetching import Fetching
 from truestep.trace.timeline import Frame
 
@@ -32,8 +32,12 @@ class Construction:
     place: str  # where the new code goes
     lead: str  # what comes before the call, such as "loader = "
     options: dict[str, str]
-    file: str | None = None
+    frame: Frame | None  # the same, as a line
+    exact: bool = True  # False where the code needs adapting
     in_loop: bool = False  # a new loader is made for each epoch
+
+    def fix(self, text: str, *code: str) -> str:
+        return (with_code if self.exact else sketch)(text, *code)
 
     def code(self, function: str = "DataLoader", /, **changes: str | None) -> str:
         """An option that is changed to None is left out."""
@@ -65,9 +69,7 @@ def construction_of(fetching: Fetching) -> Construction:
             options["collate_fn"] = f"{old}.collate_fn"
         if fetching.workers:
             options["num_workers"] = str(fetching.workers)
-        return Construction(
-            "before the loop", f"{old} = ", options, fetching.frame.file if fetching.frame else None
-        )
+        return Construction("before the loop", f"{old} = ", options, fetching.frame, exact=False)
 
     call, (frame, statement) = calls[0], found[calls[0]]
     options = dict(zip(_POSITIONS, map(ast.unparse, call.args), strict=False))
@@ -76,29 +78,23 @@ def construction_of(fetching: Fetching) -> Construction:
     }
     where, path = line_name(frame, fetching.frame), path_to(evidence, frame)
     in_loop = any(isinstance(node, Loop) for node in path[:-1])
-    if getattr(statement, "value", None) is call and not in_loop:
+    if getattr(statement, "value", None) is call:
         lead = "return " if isinstance(statement, ast.Return) else f"{_target(statement) or 'loader'} = "
-        return Construction(f"in place of {where}", lead, options, frame.file)
+        return Construction(f"in place of {where}", lead, options, frame, in_loop=in_loop)
     in_loop |= (
         statement is loop
         and any(isinstance(node, Function) for node in path)
         and fetching.account.record.passes > 1
     )
-    target = _target(statement) if getattr(statement, "value", None) is call else None
-    place = (
-        f"once, before the first epoch, for use on {where}"
-        if in_loop
-        else f"just before {where}, and use it on that line"
-    )
-    return Construction(place, f"{target or 'loader'} = ", options, frame.file, in_loop)
+    place = f"just before {where}, and use it on that line"
+    return Construction(place, "new__loader = ", options, frame, in_loop=in_loop)
 
 
-def device_name(fetching: Fetching, file: str | None) -> str | None:
-    """The script's own name for its device, if it has one everywhere."""
-    for line in fetching.evidence.sources.get(file or "", []):
-        if match := re.match(r"(device)\s*=[^=]", line, re.IGNORECASE):
-            return match[1]
-    return '"cuda"' if fetching.evidence.on_device else None
+def device_name(fetching: Fetching, frame: Frame | None) -> str | None:
+    """The script's own name for its device, if it has one there."""
+    names = visible_at(fetching.evidence, frame) if frame else set()
+    own = next((name for name in ("device", "DEVICE") if name in names), None)
+    return own or ('"cuda"' if fetching.evidence.on_device else None)
 
 
 def _iterated(node: ast.expr) -> str | None:

@@ -1,13 +1,14 @@
 """Reading a `__getitem__` as columns of a table, per-sample transforms, and work that suits a whole batch."""
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from truestep.findings.detail.statements import argument, called, calls_in
-from truestep.findings.host.quoting import draws, names_in
+from truestep.findings.host.quoting import names_in
 from truestep.trace.facts import FeedFacts
 
-SOURCE, VALUE = "source", "VALUE"
+SOURCE, VALUE = "new__source", "VALUE"
 _WRAPS = {
     "tensor": None,
     "as_tensor": None,
@@ -16,6 +17,8 @@ _WRAPS = {
     "FloatTensor": "float",
     "LongTensor": "long",
 }
+_EVEN = ("torch.rand", "random.random", "numpy.random.rand", "numpy.random.random")
+_UNIFORM = ("random.uniform", "numpy.random.uniform")
 _CASTS = {"float", "long", "double", "half", "int", "bool", "clone", "copy", "contiguous"}
 # These act on the last dimensions, so a batch goes through them as each of its samples would.
 _BATCH_METHODS = {"div", "mul", "sub", "add", "clamp", "log", "log1p", "abs", "sqrt", "tanh"}
@@ -47,10 +50,15 @@ class Column:
         return replace(self, data=data, finish=())
 
 
-def columns_of(method: ast.FunctionDef, facts: FeedFacts) -> list[Column] | None:
-    """What the method returns. Only the first column has steps or a finish."""
+def columns_of(
+    method: ast.FunctionDef, facts: FeedFacts, named: Callable[[ast.expr], str]
+) -> list[Column] | None:
+    """What the method returns. Only the first column has steps or a finish.
+
+    `named` gives the full name of a library's function.
+    """
     try:
-        columns = _Reader(method, facts).read(method.body)
+        columns = _Reader(method, facts, named).read(method.body)
         if not columns or any(c.lifted for c in columns) or any(c.steps for c in columns[1:]):
             return None
         return [columns[0], *(column.settled() for column in columns[1:])]
@@ -59,11 +67,11 @@ def columns_of(method: ast.FunctionDef, facts: FeedFacts) -> list[Column] | None
 
 
 class _Reader:
-    def __init__(self, method: ast.FunctionDef, facts: FeedFacts) -> None:
+    def __init__(self, method: ast.FunctionDef, facts: FeedFacts, named: Callable[[ast.expr], str]) -> None:
         if len(method.args.args) != 2:
             raise _Unknown
         self._self, self._index = (each.arg for each in method.args.args)
-        self._facts = facts
+        self._facts, self._named = facts, named
         self._columns: dict[str, Column] = {}
         self._ranges: dict[str, str] = {}  # variables drawn evenly from a range
 
@@ -98,17 +106,13 @@ class _Reader:
             return
         # A mirror image, by chance.
         then = node.body[0]
-        if (
-            isinstance(test, ast.Compare)
-            and draws(test.left)
-            and len(node.body) == 1
-            and isinstance(then, ast.Assign)
-        ):
+        if isinstance(test, ast.Compare) and len(node.body) == 1 and isinstance(then, ast.Assign):
             name, limit, call = ast.unparse(then.targets[0]), test.comparators[0], ast.unparse(then.value)
             mirrors = call.endswith(
                 (f"hflip({name})", f"{name}.flip(-1)", f"flip({name}, [-1])", f"flip({name}, dims=[-1])")
             )
-            even = not any(called(each) in ("randn", "randint") for each in calls_in(test.left))
+            drawn = [self._named(each.func) for each in calls_in(test.left) if called(each) != "item"]
+            even = len(drawn) == 1 and drawn[0] in _EVEN
             if (
                 mirrors
                 and even
@@ -118,7 +122,7 @@ class _Reader:
             ):
                 chance = limit.value if isinstance(test.ops[0], ast.Lt | ast.LtE) else 1 - limit.value
                 self._columns[name] = _stepped(
-                    self._columns[name], f"transforms.RandomHorizontalFlip({chance:g})"
+                    self._columns[name], f"torchvision.transforms.RandomHorizontalFlip({chance:g})"
                 )
                 return
         raise _Unknown
@@ -129,13 +133,13 @@ class _Reader:
         )
 
     def _range(self, node: ast.expr) -> str | None:
-        if isinstance(node, ast.Call) and called(node) == "uniform" and len(node.args) == 2:
+        if isinstance(node, ast.Call) and self._named(node.func) in _UNIFORM and len(node.args) == 2:
             return f"({self._fixed(node.args[0])}, {self._fixed(node.args[1])})"
         return self._ranges.get(ast.unparse(node))
 
     def _fixed(self, node: ast.AST) -> str:
         """Code for something that is the same for every sample."""
-        if draws(node) or not names_in(node).isdisjoint([self._index, *self._columns, *self._ranges]):
+        if any(calls_in(node)) or not names_in(node).isdisjoint([self._index, *self._columns, *self._ranges]):
             raise _Unknown
         return ast.unparse(node).replace(f"{self._self}.", f"{SOURCE}.")
 
@@ -171,7 +175,7 @@ class _Reader:
             [self._index, *self._columns]
         ):
             return self._method(self._value(function.value), node)
-        if not node.args:
+        if not node.args or not self._named(function).startswith(("torch.", "torchvision.")):
             raise _Unknown
         column = self._value(node.args[0])
         if name in _WRAPS and all(getattr(each, "arg", None) == "dtype" for each in rest):
@@ -184,7 +188,7 @@ class _Reader:
         angle = argument(node, 1, "angle")
         if name == "rotate" and angle and (bounds := self._range(angle)) and len(node.args) <= 2:
             options = [self._fixed(each) for each in node.keywords if each.arg != "angle"]
-            return _stepped(column, f"transforms.RandomRotation({', '.join([bounds, *options])})")
+            return _stepped(column, f"torchvision.transforms.RandomRotation({', '.join([bounds, *options])})")
         by_channel = name == "normalize" and len(rest) == 2 and "dim" not in ast.unparse(node)
         if column.is_tensor and (
             name in _BATCH_FUNCTIONS or by_channel or (name == "interpolate" and column.lifted)

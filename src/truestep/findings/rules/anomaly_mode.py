@@ -20,6 +20,7 @@ from truestep.findings.proposal import Cut, Proposal
 from truestep.trace.timeline import Frame, Op
 
 _Key = tuple[Site, bool]  # and whether it is the backward part
+_OFF = "torch.autograd.set_detect_anomaly(False)"
 _CHECKS = {"aten::isnan", "aten::_is_any_true", "aten::any", "aten::item", "aten::is_nonzero"}
 
 
@@ -123,8 +124,9 @@ def _switch(evidence: Evidence) -> tuple[Frame | None, str]:
             if any(isinstance(value, ast.Constant) and not value.value for value in given[:1]):
                 continue
             if isinstance(statement, ast.With):
-                return frame, "with torch.autograd.set_detect_anomaly(False):"
+                items = ", ".join(map(ast.unparse, statement.items))
+                return frame, f"with {items.replace(ast.unparse(call), _OFF)}:"
             code = replaced(statement, given[0], "False") if given else None
-            return frame, code or "torch.autograd.set_detect_anomaly(False)"
+            return frame, code or f"{_OFF}  # after this line"
     loop = evidence.account.record.frame if evidence.account else None
-    return loop, "torch.autograd.set_detect_anomaly(False)  # after the imports, one of which may set it"
+    return loop, f"{_OFF}  # after the imports, one of which may set it"

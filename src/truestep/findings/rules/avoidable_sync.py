@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from truestep.attribution.device import is_bulk_copy
 from truestep.attribution.events import Blocked
 from truestep.attribution.ledger import Charge, WaitKind
-from truestep.findings.detail.phrases import cost, line_name, listed, with_code
+from truestep.findings.detail.phrases import cost, line_name, listed, sketch, with_code
 from truestep.findings.detail.unblocking import MOVERS, unblocked
 from truestep.findings.detail.waiting import Spot, blocking_calls, spot_of, subject, transfers
 from truestep.findings.evidence import Evidence
@@ -115,11 +115,15 @@ def _with_others(evidence: Evidence, group: _Group, others: Sequence[_Group], to
     return f" Without {names} as well, the gain is {together:.0%}." * bool(names)
 
 
+def _times(group: _Group, steps: int) -> float:
+    """A copy and the synchronisation that follows it are one call of the user's."""
+    return len({id(wait.copy or wait) for wait in group}) / steps
+
+
 def _proposal(evidence: Evidence, groups: Sequence[_Group], more: str) -> Proposal:
     first = groups[0][0]
     steps = next(len(window.measured) for window in evidence.windows if window.on_device)
-    # A copy and the synchronisation that follows it are one call of the user's.
-    times = len({id(wait.copy or wait) for wait in groups[0]}) / steps
+    times = _times(groups[0], steps)
     ledger, cut = evidence.ledger, _cut(groups)
     idle = sum(ms for charge, ms in ledger.charges.items() if charge.basis == "host")
     if Gains(evidence).of(cut) > idle / ledger.step_ms + 0.01:
@@ -130,7 +134,11 @@ def _proposal(evidence: Evidence, groups: Sequence[_Group], more: str) -> Propos
         f"which empties the GPU's queue. The GPU is idle for {cost(evidence, idle)}, while the "
         f"host prepares what comes next.{more}"
     )
-    changes = [unblocked(evidence, group[0]) for group in groups]
-    advice = " ".join(dict.fromkeys(advice for advice, _ in changes))
-    fix = with_code(advice, *dict.fromkeys(line for _, code in changes for line in code))
-    return Proposal("avoidable-sync", evidence.frame(first.site.stack), why, fix, if_on_record(evidence, cut))
+    changes = [unblocked(evidence, group[0], _times(group, steps)) for group in groups]
+    fix = " ".join(dict.fromkeys(change.advice for change in changes))
+    exact = all(change.exact for change in changes)
+    if code := list(dict.fromkeys("\n".join(change.code) for change in changes if change.code)):
+        fix = (with_code if all(change.exact for change in changes if change.code) else sketch)(fix, *code)
+    lines = [evidence.frame(group[0].site.stack) for group in groups]
+    cut_if_known = if_on_record(evidence, cut)
+    return Proposal("avoidable-sync", lines[0], why, fix, cut_if_known, at_most=not exact, goes_at=lines)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from truestep.attribution.intervals import covering
 from truestep.attribution.ledger import Charge
-from truestep.findings.detail.phrases import cost, duration, with_code
-from truestep.findings.detail.statements import calls_in
+from truestep.findings.detail.names import imported
+from truestep.findings.detail.phrases import cost, duration, line_name, listed
+from truestep.findings.detail.statements import is_alone
 from truestep.findings.evidence import Evidence
 from truestep.findings.host.between import between_passes
-from truestep.findings.host.quoting import module_name
 from truestep.findings.host.spots import Spot, lines_of, spots_of
 from truestep.findings.proposal import Cut, Proposal
 
@@ -31,18 +31,18 @@ def cleanup_in_loop(evidence: Evidence) -> Iterator[Proposal]:
     for pause in between_passes(evidence):
         if cause := _cause(evidence, pause.spot):
             why = f"{cause}. Between epochs that takes {duration(pause.each_ms)} each time."
-            fix = _fix(evidence, [pause.spot])
+            fix = _fix([pause.spot])
             yield Proposal("cleanup-in-loop", pause.spot.frame, why, fix, Cut(), between_ms=pause.step_ms)
 
 
 def _cause(evidence: Evidence, spot: Spot) -> str | None:
-    if spot.calls & {"empty_cache", "ipc_collect"} and evidence.on_device:
-        return _EMPTYING
-    file = spot.frame.file
-    names = {f"{module_name(evidence, file, 'gc') or 'gc'}.collect"}
-    if any("from gc import" in line for line in evidence.sources.get(file, [])):
-        names.add("collect")
-    return _COLLECTING if any(ast.unparse(call.func) in names for call in calls_in(spot.code)) else None
+    match spot.code:
+        case ast.Expr(ast.Call(function)) if is_alone(evidence, spot.frame):
+            name = imported(evidence, spot.frame.file, function)
+            if name in ("torch.cuda.empty_cache", "torch.accelerator.empty_cache") and evidence.on_device:
+                return _EMPTYING
+            return _COLLECTING if name == "gc.collect" else None
+    return None
 
 
 def _proposal(evidence: Evidence, spots: list[Spot]) -> Proposal:
@@ -58,9 +58,7 @@ def _proposal(evidence: Evidence, spots: list[Spot]) -> Proposal:
     why = f"{', and '.join(causes)}. That holds the loop up for {cost(evidence, sum(s.ms for s in spots))}."
     # What no window saw cannot be replayed.
     cut = Cut(factor, lambda wait: wait.site.stack in stacks, stalls=not spots[0].visits)
-    return Proposal(
-        "cleanup-in-loop", spots[0].frame, why, _fix(evidence, spots), cut, covers=lines_of(spots)
-    )
+    return Proposal("cleanup-in-loop", spots[0].frame, why, _fix(spots), cut, covers=lines_of(spots))
 
 
 def _allocating(evidence: Evidence) -> dict[int, float]:
@@ -78,15 +76,9 @@ def _allocating(evidence: Evidence) -> dict[int, float]:
     return shares
 
 
-def _fix(evidence: Evidence, spots: list[Spot]) -> str:
-    text = (
-        f"Take {'it' if len(spots) == 1 else 'these'} out. {_NEEDLESS} If memory then grows, do it "
-        "far less often."
-    )
-    return with_code(
-        text,
-        *(f"# {code}" for code in dict.fromkeys(evidence.text(s.frame).partition("  #")[0] for s in spots)),
-    )
+def _fix(spots: list[Spot]) -> str:
+    lines = listed(line_name(spot.frame, spots[0].frame) for spot in spots)
+    return f"Take out the call on {lines}. {_NEEDLESS} If memory then grows, make it far less often."
 
 
 def _from_calls(evidence: Evidence) -> Iterator[Proposal]:
@@ -104,5 +96,5 @@ def _from_calls(evidence: Evidence) -> Iterator[Proposal]:
                 "Every step gives device memory back to the driver outside any operator, as `empty_cache()` "
                 f"does. Freeing and allocating take {cost(evidence, ms)}, waits for the device included."
             )
-            fix = with_code(f"Take the call out of the loop. {_NEEDLESS}", "# torch.cuda.empty_cache()")
+            fix = f"If the loop calls `empty_cache()`, take that out. {_NEEDLESS}"
             yield Proposal("cleanup-in-loop", None, why, fix, None)

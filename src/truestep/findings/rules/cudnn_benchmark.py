@@ -103,7 +103,7 @@ def _searching(
         f"{site_name(evidence, searches[0].site, frame)}: {cost(evidence, spent)}."
     )
     skipped = {id(wait) for wait in waits}
-    fix = with_code("Turn it off, or pad the inputs to a few fixed sizes.", f"{_SETTING} = False")
+    fix = with_code("Turn it off.", f"{_SETTING} = False")
     yield Proposal("cudnn-benchmark", frame, why, fix, Cut(factor, skips=lambda wait: id(wait) in skipped))
 
 

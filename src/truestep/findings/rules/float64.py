@@ -7,7 +7,7 @@ from math import prod
 from truestep.attribution.ledger import Site
 from truestep.findings.detail.convolutions import CONVOLUTIONS, convolution_of
 from truestep.findings.detail.operations import Operation, Operations, on_work, operations_of
-from truestep.findings.detail.phrases import cost, site_name, with_code
+from truestep.findings.detail.phrases import cost, site_name, sketch
 from truestep.findings.detail.statements import called, quoted, rewritten, tree_of
 from truestep.findings.evidence import Evidence
 from truestep.findings.proposal import Cut, Proposal
@@ -68,7 +68,7 @@ def _proposal(
     work = on_work(operations.factors(after))
     cut: Cut | None = Cut(lambda c: 0.0 if c.site in fused and c.basis == "host" else work(c))
     costliest = max(costs, key=costs.__getitem__)
-    origin, change = _origin(evidence)
+    origin, changes = _origin(evidence)
     frame = origin or evidence.frame(costliest.stack)
     why = (
         f"Operators on float64 take {cost(evidence, sum(costs.values()))}, most of all "
@@ -79,10 +79,11 @@ def _proposal(
         if sum(costs.get(site, 0.0) for site in multiplying) > sum(costs.values()) / 2:
             cut = None
             why += " How much faster it multiplies depends on the GPU: up to 64 times, or hardly at all."
-    fix = with_code(
-        "Compute in float32, unless you need the precision. NumPy's data is float64 unless converted.",
-        change or "model.float()",
-        "x = x.float()  # and any other input, best once where it is loaded",
+    fix = sketch(
+        "Compute in float32, unless you need the precision. Convert the model, its inputs and its "
+        "floating-point targets together: one that stays float64, as NumPy's data does, raises an error.",
+        *dict.fromkeys([*changes, "model.float()"]),
+        "inputs, targets = inputs.float(), targets.float()  # class labels stay as they are",
     )
     yield Proposal("float64", frame, why, fix, cut, changes_results=True)
 
@@ -104,8 +105,8 @@ def _fixed(operation: Operation, operations: Operations) -> float:
     return min(operation.time, operations.overhead(operation))
 
 
-def _origin(evidence: Evidence) -> tuple[Frame | None, str | None]:
-    """The statement that asks for float64, and the same for float32. A model's goes before its data's."""
+def _origin(evidence: Evidence) -> tuple[Frame | None, list[str]]:
+    """The line that asks for float64, a model's before its data's, and the first few such for float32."""
     found = []
     for file, lines in evidence.sources.items():
         if not any(word in line.lower() for line in lines for word in _WIDE):
@@ -115,10 +116,9 @@ def _origin(evidence: Evidence) -> tuple[Frame | None, str | None]:
                 line = next((e.lineno for e in ast.walk(node) if isinstance(e, ast.expr) and _narrowed(e)), 0)
                 if line:
                     found.append((_rank(node), file, line, node))
-    if not found:
-        return None, None
-    _, file, line, node = min(found, key=lambda each: each[:3])
-    return Frame(file, line, ""), rewritten(node, _narrowed) or "model.float()"
+    found.sort(key=lambda each: each[:3])
+    changes = [code for *_, node in found[:4] if (code := rewritten(node, _narrowed))]
+    return next((Frame(file, line, "") for _, file, line, _ in found), None), changes
 
 
 def _rank(statement: ast.stmt) -> int:

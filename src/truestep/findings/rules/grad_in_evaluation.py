@@ -7,15 +7,14 @@ from itertools import pairwise
 from math import prod
 
 from truestep.attribution.ledger import Charge, Site
+from truestep.findings.detail.names import own_nodes
 from truestep.findings.detail.operations import Operation, Operations, operations_of, width
-from truestep.findings.detail.phrases import with_code
+from truestep.findings.detail.phrases import sketch
 from truestep.findings.detail.statements import (
     around,
     called,
     calls_in,
     loop_frame,
-    quoted,
-    statement_at,
     tree_of,
 )
 from truestep.findings.evidence import Evidence
@@ -57,9 +56,14 @@ def _nodes(operations: Operations) -> dict[Operation, int]:
 def _differentiated_later(evidence: Evidence, stack: int) -> bool:
     """Whether one backward pass may follow many of its steps, as after a rollout or a sum over batches."""
     calls = [(file, call) for file in evidence.sources for call in calls_in(tree_of(evidence, file))]
-    if any(called(call) == "eval" for _, call in calls):
-        return False
-    # Without `eval()` to say what is meant, only a backward pass that has a loop of its own is ruled out.
+    # A call of `eval()` on the way to the loop says what is meant. One elsewhere says nothing.
+    for frame in evidence.frames(stack):
+        functions = [node for node in around(evidence, frame) if isinstance(node, ast.FunctionDef)]
+        nodes = own_nodes(functions[-1] if functions else tree_of(evidence, frame.file))
+        modes = [n for n in nodes if isinstance(n, ast.Call) and called(n) in ("eval", "train")]
+        if [called(call) for call in modes if call.lineno < frame.line][-1:] == ["eval"]:
+            return False
+    # Otherwise only a backward pass that has a loop of its own is ruled out.
     ours = _loops_around(evidence, evidence.frames(stack))
     for file, call in calls:
         if called(call) in ("backward", "grad"):
@@ -117,11 +121,10 @@ def _proposal(evidence: Evidence, operations: Operations, nodes: dict[Operation,
         + (f" and keeps about {megabytes:,.0f} MB of activations for them" if megabytes >= 1 else "")
         + ", and no backward pass follows."
     )
-    statement = statement_at(evidence, frame)
-    fix = with_code(
-        "Turn gradients off around the loop, unless something differentiates its results later.",
+    fix = sketch(
+        "Turn gradients off around the loop, and around no code that calls `backward()`.",
         "with torch.no_grad():",
-        *_body(evidence, quoted(statement) if statement else "output = model(batch)"),
+        *_body(evidence),
     )
     # It is worth saying for the memory alone.
     least = 0.0 if evidence.account else WORTH
@@ -143,9 +146,9 @@ def _bookkeeping(operations: Operations, nodes: dict[Operation, int]) -> dict[Si
     return parts | {Site(site.stack, None): _BOOKKEEPING for site in parts if site.stack >= 0}
 
 
-def _body(evidence: Evidence, statement: str) -> list[str]:
+def _body(evidence: Evidence) -> list[str]:
     frame = evidence.account.record.frame if evidence.account else None
     header = evidence.text(frame).partition("  #")[0] if frame else ""
     if header.startswith(("for ", "while ")) and header.endswith(":"):
-        return [f"    {header}", f"        {statement}  # and the rest, as before"]
-    return [f"    {statement}"]
+        return [f"    {header}", "        ...  # as before"]
+    return ["    ...  # the loop, as before"]

@@ -1,16 +1,18 @@
 """Any other code outside the model's maths that takes a real share of the step."""
 
-import re
+import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from truestep.attribution.ledger import BACKWARD, Charge
-from truestep.findings.detail.phrases import cost, with_code
+from truestep.findings.detail.phrases import cost
 from truestep.findings.detail.statements import loop_frame
 from truestep.findings.evidence import Evidence
+from truestep.findings.host.cheaper import AT_MOST, QUICKER, cheaper, closed_fix, is_closed
 from truestep.findings.host.joins import joined_once
-from truestep.findings.host.quoting import library_name, line_list, now_and_then
-from truestep.findings.host.spots import Spot, leaving, lines_of, spots_of
+from truestep.findings.host.quoting import library_name, line_list, names_in, step_loop
+from truestep.findings.host.reporting import RARER, less_often
+from truestep.findings.host.spots import Spot, head_of, is_layer, leaving, lines_of, path_to, spots_of
 from truestep.findings.proposal import Cut, Proposal
 from truestep.trace.timeline import Frame
 
@@ -19,29 +21,14 @@ from truestep.trace.timeline import Frame
 _LEAST_SHARE = {"python": 0.10, "operators": 0.20, "random": 0.60}
 _RANDOM = ("rand", "normal", "uniform", "bernoulli")
 _LEAST_EVALUATING = 0.35
-_EVALUATES = re.compile(r"eval|valid|test|accuracy")
 # On a tiny model, any line takes a share. Less time than this is no fault of the line's.
 _LEAST_MS = 0.15
-_ONCE = {"load": "Load it once, before the loop.", "__init__": "Make it once, before the loop."}
 _MOVES = {"to", "cuda", "cpu", "item", "synchronize"}
-# By a word in the line or in the library that it calls.
-_ADVICE = {
-    "deepcopy": "Copy only when the copy will be used, and then only the `state_dict()`.",
-    "sleep": "The loop does nothing meanwhile. Wait in another thread, or not in every step.",
-    "sklearn": "Gather the predictions in a list, and work the metric out once an epoch.",
-    "pandas": "Use arrays or plain lists inside the loop, and make a DataFrame once at the end.",
-    "matplotlib": "Gather the numbers, and plot them after the loop.",
-    "print": "Print less often, and print numbers rather than tensors.",
-    "tqdm": "Update the bar less often: `set_postfix(..., refresh=False)` leaves drawing to tqdm's own pace.",
-    **dict.fromkeys(
-        ("__format__", "__repr__"), "Turning a tensor into text is slow, even for a log that drops the line."
-    ),
-}
 
 
 def hot_line(evidence: Evidence) -> Iterator[Proposal]:
     # With no undisturbed step there are no samples, which tell an optimizer's line from any other.
-    if evidence.account is None or not evidence.windows or not evidence.account.timing.timed:
+    if evidence.account is None or not evidence.account.timing.timed or evidence.blind:
         return
     if evidence.account.record.kind == "train":
         yield from _evaluations(evidence)
@@ -52,6 +39,9 @@ def hot_line(evidence: Evidence) -> Iterator[Proposal]:
     # A helper function, or an inner loop, that holds no maths is one cause however many lines it has.
     groups: dict[object, list[Spot]] = defaultdict(list)
     for spot in spots.unnamed():
+        # Without a window, a sample may be a line late unless it fell inside a library.
+        if not (evidence.windows or spot.share_in(_is_library) > 0.5):
+            continue
         if not spot.maths and not _only_moves_or_waits(evidence, spot):
             calls = _calls(evidence, min(spot.stacks)) if any(each.maths for each in spots.all) else []
             helper = next((call for call in calls if call not in leading_to_maths), None)
@@ -63,6 +53,10 @@ def hot_line(evidence: Evidence) -> Iterator[Proposal]:
             kind = "random"
         if ms >= max(_LEAST_SHARE[kind] * evidence.ledger.step_ms, _LEAST_MS):
             yield _proposal(evidence, group, ms)
+
+
+def _is_library(entry: str) -> bool:
+    return bool(entry) and not entry.startswith("torch.")
 
 
 def _drawing_ms(spot: Spot) -> float:
@@ -96,47 +90,58 @@ def _proposal(evidence: Evidence, group: list[Spot], ms: float) -> Proposal:
     elif first.work_ms > first.ms / 2 and first.operators:
         inside = f", mostly in `{max(first.operators, key=first.operators.__getitem__)}`"
     often = f" It runs {first.visits:,.0f} times a step." if first.visits >= 8 else ""
-    why = f"{subject} takes {cost(evidence, ms)}{inside}, and is no part of the model's maths.{often}"
-    cut = Cut(leaving(0.0, group), stalls=not first.visits)
-    return Proposal("hot-line", first.frame, why, _fix(evidence, first), cut, covers=lines_of(group))
-
-
-def _fix(evidence: Evidence, spot: Spot) -> str:
-    if fix := joined_once(spot):
-        return fix
-    words = [spot.entry.partition(".")[0], spot.entry.rpartition(".")[2], *sorted(spot.calls)]
-    once = next((_ONCE[word] for word in words if word in _ONCE), None)
-    code = [] if spot.activity or once else now_and_then(evidence, spot, 100)
-    usual = "If its result never changes, work it out once before the loop. " + (
-        "If not every step needs it, run it less often."
-        if code or spot.activity
-        else "If it depends only on the samples, do it once for the whole dataset."
-    )
-    advice = once or next((_ADVICE[word] for word in words if word in _ADVICE), usual)
-    text = (
-        f"{advice} The gain is that of taking it out of the step, so it is the most that a change can save."
-    )
-    return with_code(text, *code) if code else text
+    why = f"{subject} takes {cost(evidence, ms)}{inside}.{often}"
+    proposal = Proposal("hot-line", first.frame, why, "", None, covers=lines_of(group))
+    loop = step_loop(evidence)
+    rarer = [spot for spot in group if less_often(evidence, spot, loop)]
+    if first in rarer and sum(spot.ms for spot in rarer) > 0.8 * ms:
+        proposal.fix = less_often(evidence, first, loop) or ""
+        proposal.cut = Cut(leaving(1 / RARER, rarer), stalls=not first.visits)
+    else:
+        proposal.cut = Cut(leaving(0.0, group), stalls=not first.visits)
+        proposal.gain_unknown = first.share_in(is_closed) > 0.5
+        joined = joined_once(evidence, first)
+        proposal.fix = joined or (
+            closed_fix(first.entry)
+            if proposal.gain_unknown
+            else f"{cheaper(evidence, first, first.entry)} {AT_MOST}"
+        )
+        proposal.at_most = True
+    return proposal
 
 
 def _evaluations(evidence: Evidence) -> Iterator[Proposal]:
-    """The model is run within a training step, but only to see how well it does."""
+    """A function runs a model within a training step, and its result goes into no loss."""
     callers: dict[Frame, dict[Charge, float]] = defaultdict(dict)
     for charge, ms in evidence.ledger.charges.items():
         frames, caller = evidence.frames(charge.site.stack), loop_frame(evidence, charge.site.stack)
-        beneath = frames[frames.index(caller) + 1 :] if caller else ()
-        if caller and beneath and _EVALUATES.search(beneath[0].function.rpartition(".")[2]):
+        if caller and caller != frames[-1] and charge.share != "input":
             callers[caller][charge] = ms
     for caller, charges in callers.items():
         ms, stacks = sum(charges.values()), {charge.site.stack for charge in charges}
         lines = frozenset(frame for stack in stacks for frame in evidence.frames(stack)[-1:])
         learns = any(charge.backward or charge.site.op == BACKWARD for charge in charges)
-        maths = any((spot := spots_of(evidence).of(stack)) and spot.maths for stack in stacks)
-        if maths and not learns and ms >= _LEAST_EVALUATING * evidence.ledger.step_ms:
-            why = f"This line evaluates the model inside the training loop, for {cost(evidence, ms)}."
-            fix = "Evaluate ten times less often, or on a tenth of the data, which is what the gain assumes."
-            yield Proposal("hot-line", caller, why, fix, _tenth_of(stacks), covers=lines)
+        layers = sum(time for charge, time in charges.items() if is_layer(charge.site.op or ""))
+        if layers < ms / 2 or learns or ms < _LEAST_EVALUATING * evidence.ledger.step_ms:
+            continue
+        if evidence.named.isdisjoint(lines) and not _feeds_maths(evidence, caller):
+            why = f"This line runs a model whose result goes into no loss, for {cost(evidence, ms)}."
+            fix = f"{QUICKER} {AT_MOST}"
+            cut = Cut(_without(stacks), stalls=True)
+            yield Proposal("hot-line", caller, why, fix, cut, at_most=True, covers=lines)
 
 
-def _tenth_of(stacks: set[int]) -> Cut:
-    return Cut(lambda charge: 0.1 if charge.site.stack in stacks else 1.0, stalls=True)
+def _feeds_maths(evidence: Evidence, caller: Frame) -> bool:
+    """Whether another line that leads to the model's maths uses what this one makes, as of a teacher."""
+    nodes = (node for statement in path_to(evidence, caller)[-1:] for node in ast.walk(statement))
+    made = {
+        name for node in nodes if isinstance(getattr(node, "ctx", 0), ast.Store) for name in names_in(node)
+    }
+    stacks = (stack for spot in spots_of(evidence).all if spot.maths for stack in spot.stacks)
+    others = {loop_frame(evidence, stack) for stack in stacks} - {caller}
+    paths = (path_to(evidence, frame) for frame in others if frame)
+    return any(made & names_in(head_of(path[-1])) for path in paths if path)
+
+
+def _without(stacks: set[int]) -> Callable[[Charge], float]:
+    return lambda charge: float(charge.site.stack not in stacks)

@@ -7,7 +7,7 @@ from math import log2, prod
 from truestep.findings.detail.convolutions import CONVOLUTIONS, Convolution, convolution_of
 from truestep.findings.detail.fft_code import fft_length, fft_source, pad_argument
 from truestep.findings.detail.operations import Operation, Operations, on_work, operations_of, work_by_site
-from truestep.findings.detail.phrases import cost, listed, sentence, site_name, with_code
+from truestep.findings.detail.phrases import cost, listed, sentence, site_name, sketch, with_code
 from truestep.findings.detail.statements import argument, called, calls_in, rewritten, statement_at
 from truestep.findings.evidence import Evidence
 from truestep.findings.proposal import Cut, Proposal
@@ -87,23 +87,41 @@ def _proposal(
     # The function is written for one kind of convolution.
     alike = {each: c for each, c in found.items() if fft_source(c) == fft_source(main)}
     by_site = {each.site: convolution for each, convolution in alike.items()}
-    calls = [_call(evidence, site.stack, by_site[site]) for site in costs if site in by_site]
-    fix = with_code(
+    calls = [_call(evidence, site.stack, by_site[site]) for site in costs if site in by_site][:3]
+    lines = [evidence.frame(site.stack) for site in costs if site in by_site][:3]
+    # A line's code serves every convolution that is run there.
+    kinds = [
+        {_kind(each) for each in operations.named(CONVOLUTIONS) if evidence.frame(each.site.stack) == line}
+        for line in lines
+    ]
+    exact = None not in calls and all(len(each) == 1 for each in kinds)
+    pad = pad_argument(main)
+    other = f"conv.forward = lambda x: fft_conv(x, conv.weight, conv.bias{pad})  # that layer"
+    fix = (with_code if exact else sketch)(
         "Convolve through the FFT. The result and its gradients are the same, up to rounding.",
         fft_source(main),
-        *list(dict.fromkeys(calls))[:3],
+        *dict.fromkeys(call or other for call in calls),
     )
     known = operations.element_ns or not operations.on_device
     cut = Cut(on_work(factors)) if known else None
     covers = frozenset(each for site in costs if (each := evidence.frame(site.stack)))
-    return Proposal("large-kernel-conv", frame, why, fix, cut, covers=covers)
+    return Proposal("large-kernel-conv", frame, why, fix, cut, covers=covers, goes_at=lines)
+
+
+def _kind(operation: Operation) -> tuple[str, str] | None:
+    convolution = convolution_of(operation)
+    return (
+        (fft_source(convolution), pad_argument(convolution))
+        if convolution and is_large(convolution)
+        else None
+    )
 
 
 def _sides(size: tuple[int, ...]) -> str:
     return "x".join(map(str, size))
 
 
-def _call(evidence: Evidence, stack: int, convolution: Convolution) -> str:
+def _call(evidence: Evidence, stack: int, convolution: Convolution) -> str | None:
     """The user's statement with the call replaced, where it shows which call that is."""
     pad = pad_argument(convolution)
     statement = statement_at(evidence, evidence.frame(stack))
@@ -124,10 +142,8 @@ def _call(evidence: Evidence, stack: int, convolution: Convolution) -> str:
         name = ast.unparse(node.func)
         return f"fft_conv({ast.unparse(node.args[0])}, {name}.weight, {name}.bias{pad})"
 
-    return (
-        rewritten(statement, function)
-        or (rewritten(statement, layer) if len({called(call) for call in layers}) == 1 else None)
-        or f"conv.forward = lambda x: fft_conv(x, conv.weight, conv.bias{pad})  # conv: that layer"
+    return rewritten(statement, function) or (
+        rewritten(statement, layer) if len({called(call) for call in layers}) == 1 else None
     )
 
 

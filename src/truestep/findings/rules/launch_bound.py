@@ -1,23 +1,21 @@
 """Kernels so short that the device finishes each before the host has launched the next."""
 
-import ast
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 
-from truestep.attribution import names
 from truestep.attribution.analysis import Analysis
 from truestep.attribution.events import HostCall
 from truestep.attribution.intervals import Track, covering
 from truestep.attribution.ledger import Charge, Site
-from truestep.findings.detail.phrases import cost, duration, with_code
-from truestep.findings.detail.statements import called, calls_in, loop_frame, statement_at
+from truestep.findings.detail.phrases import cost, duration, sketch
+from truestep.findings.detail.statements import loop_frame
+from truestep.findings.detail.unblocking import fusing
 from truestep.findings.evidence import Evidence
 from truestep.findings.gains import if_on_record
 from truestep.findings.proposal import Cut, Proposal
-from truestep.trace.timeline import Frame
 
 # Launches further apart than this, in nanoseconds, have more than dispatch between them.
 _RUN_GAP = 1_000_000
@@ -60,7 +58,7 @@ def launch_bound(evidence: Evidence) -> Iterator[Proposal]:
     )
     if (cut := if_on_record(evidence, Cut(factor))) and not evidence.account:
         why += " The profiler slows launches, so the gain is an upper bound."
-    yield Proposal("launch-bound", frame, why, _fix(evidence, window, frame), cut)
+    yield Proposal("launch-bound", frame, why, _fix(evidence), cut, at_most=True)
 
 
 def _dispatching(window: Analysis, launches: list[HostCall]) -> dict[tuple[Site, int], float]:
@@ -90,12 +88,11 @@ def _dispatching(window: Analysis, launches: list[HostCall]) -> dict[tuple[Site,
     return {key: inside[key] / time for key, time in whole.items() if time}
 
 
-def _fix(evidence: Evidence, window: Analysis, frame: Frame | None) -> str:
-    calls = calls_in(statement_at(evidence, frame))
-    models = (call.func for call in calls if any(word in called(call).lower() for word in ("model", "net")))
-    model = next(map(ast.unparse, models), "model")
-    code = [f'{model} = torch.compile({model}, mode="reduce-overhead")']
-    if any(op.name.startswith(names.OPTIMIZER_STEP) for op in window.timeline.ops):
-        code.append(f"optimizer = torch.optim.Adam({model}.parameters(), fused=True)  # or AdamW, or SGD")
-    advice = "Replay the step as a CUDA graph, which needs shapes that repeat. Larger batches also help."
-    return with_code(advice, *code)
+def _fix(evidence: Evidence) -> str:
+    advice = (
+        "Launch the model's kernels together, as a CUDA graph. That needs shapes that repeat, and each call "
+        "overwrites the outputs of the last."
+    )
+    if fused := fusing(evidence):
+        advice += f" For fewer kernels in the update, {fused}"
+    return sketch(advice, 'model = torch.compile(model, mode="reduce-overhead")')

@@ -55,11 +55,14 @@ def launch_queue_full(evidence: Evidence) -> Iterator[Proposal]:
             else site_name(evidence, site, frame)
         )
         why += f" {sentence(name)} shows {duration(clock)} but costs {duration(true)}."
+    line, code = timer_code(evidence, work or {costliest: 0.0})
     fix = with_code(
-        "Only less work on the GPU makes this faster. A stopwatch shows queueing; this shows the work:",
-        *timer_code(evidence, work or {costliest: 0.0}),
+        "Only less work on the GPU makes this faster. A stopwatch shows queueing; a Timer shows the work.",
+        *code,
     )
-    yield Proposal("launch-queue-full", frame, why, fix, if_on_record(evidence, Cut()), explains=True)
+    yield Proposal(
+        "launch-queue-full", frame, why, fix, if_on_record(evidence, Cut()), explains=True, goes_at=[line]
+    )
 
 
 def _story(start: HeadStart) -> str:

@@ -58,5 +58,6 @@ def _proposal(evidence: Evidence, spot: Spot, waiting: Waiting) -> Proposal | No
         advice = "A faster copy, or data kept on the GPU, would only move that wait."
     else:
         advice = "This line needs no change: without it, the wait would only move."
-    fix = with_code(f"{advice} To time the work itself:", *timer_code(evidence, causes))
-    return Proposal("misplaced-wait", frame, why, fix, cut, explains=True)
+    line, code = timer_code(evidence, causes)
+    fix = with_code(f"{advice} A Timer shows the time of the work itself.", *code)
+    return Proposal("misplaced-wait", frame, why, fix, cut, explains=True, goes_at=[line])

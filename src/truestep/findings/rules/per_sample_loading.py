@@ -37,7 +37,15 @@ def per_sample_loading(evidence: Evidence) -> Iterator[Proposal]:
     covers = frozenset(each for stack in stacks if (each := evidence.frame(stack)))
     frame = evidence.frame(max(stacks, key=stacks.__getitem__))
     yield Proposal(
-        "per-sample-loading", frame, why, batching.fix, batching.cut, covers=covers, least=_least(fetching)
+        "per-sample-loading",
+        frame,
+        why,
+        batching.fix,
+        batching.cut,
+        batching.changes_results,
+        goes_at=[batching.frame],
+        covers=covers,
+        least=_least(fetching),
     )
 
 

@@ -45,7 +45,16 @@ def per_sample_transform(evidence: Evidence) -> Iterator[Proposal]:
     )
     frame = evidence.frame(max(stacks, key=stacks.__getitem__))
     covers = frozenset(each for piece in fetching.pieces if (each := evidence.frame(piece.stack)))
-    yield Proposal("per-sample-transform", frame, why, batching.fix, batching.cut, covers=covers)
+    yield Proposal(
+        "per-sample-transform",
+        frame,
+        why,
+        batching.fix,
+        batching.cut,
+        batching.changes_results,
+        goes_at=[batching.frame],
+        covers=covers,
+    )
 
 
 def idle(evidence: Evidence) -> str:

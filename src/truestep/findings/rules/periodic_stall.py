@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from statistics import median
 
 from truestep.attribution.whole_run.timing import mean_ms
-from truestep.findings.detail.phrases import cost, duration, with_code
+from truestep.findings.detail.phrases import cost, duration
 from truestep.findings.evidence import Evidence
 from truestep.findings.host.between import between_passes
-from truestep.findings.host.quoting import counter, library_name, now_and_then, quote, step_loop
+from truestep.findings.host.cheaper import AT_MOST, cheaper, closed_fix, is_closed
+from truestep.findings.host.quoting import library_name, step_loop
+from truestep.findings.host.reporting import RARER, less_often, spot_kind
 from truestep.findings.host.spots import Loop, Spot, leaving, lines_of, path_to, spots_of
 from truestep.findings.proposal import Cut, Proposal
 from truestep.trace.timeline import Frame
 
-_RARER = 10
 # Every run saves and logs. Less than this share of the step is a fair price.
 _FAIR = 0.08
-_SAVES = {"save", "save_pretrained", "save_file", "savez", "savez_compressed", "savetxt", "savefig", "dump"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def periodic_stall(evidence: Evidence) -> Iterator[Proposal]:
     for spot in spots_of(evidence).unnamed():
         if not spot.maths:
             guard = _guard(evidence, spot)
-            if guard or not spot.visits or spot.activity or spot.block or spot.calls & _SAVES:
+            if guard or not spot.visits or spot.activity or spot.block or spot_kind(evidence, spot) == "save":
                 groups[guard or spot.block or spot].append(spot)
     for key, group in groups.items():
         if sum(spot.ms for spot in group) >= _FAIR * evidence.ledger.step_ms:
@@ -87,14 +87,25 @@ def _in_steps(evidence: Evidence, group: list[Spot], guard: _Guard | None) -> It
             f"{subject} stops the loop for {duration(ms * every)} about every {every:,} steps. "
             f"Over the run that comes to {cost(evidence, ms)}."
         )
-    elif any(spot.calls & _SAVES for spot in group) and first.visits >= 1 and not stalls:
-        every, why = 1, f"{subject} writes a file in every step, which takes {cost(evidence, ms)}."
+    elif spot_kind(evidence, first) == "save" and (first.visits >= 1 or not evidence.windows) and not stalls:
+        why = f"{subject} saves in every step, which takes {cost(evidence, ms)}."
     else:
         return
-    code = _rarer(guard.node) if guard else None
-    fix = _fix(first, code or now_and_then(evidence, first, every * _RARER))
-    cut = Cut(leaving(1 / _RARER, group), stalls=True)
-    yield Proposal("periodic-stall", first.frame, why, fix, cut, covers=lines_of(group))
+    loop = step_loop(evidence)
+    proposal = _proposal(evidence, first, first.entry, why, loop)
+    # What else the same `if` holds is not run less often.
+    spots = group if proposal.at_most else [spot for spot in group if less_often(evidence, spot, loop)]
+    proposal.cut = Cut(leaving(0.0 if proposal.at_most else 1 / RARER, spots), stalls=True)
+    proposal.covers = lines_of(group)
+    yield proposal
+
+
+def _proposal(evidence: Evidence, spot: Spot, entry: str, why: str, loop: Loop | None) -> Proposal:
+    if fix := less_often(evidence, spot, loop):
+        return Proposal("periodic-stall", spot.frame, why, fix, Cut())
+    closed = is_closed(entry)
+    fix = closed_fix(entry) if closed else f"{cheaper(evidence, spot, entry)} {AT_MOST}"
+    return Proposal("periodic-stall", spot.frame, why, fix, Cut(), at_most=True, gain_unknown=closed)
 
 
 def _between_epochs(evidence: Evidence) -> Iterator[Proposal]:
@@ -108,20 +119,10 @@ def _between_epochs(evidence: Evidence) -> Iterator[Proposal]:
             "on average. "
             f"No step shows it, but it is {share:.0%} of this loop's time and its own together."
         )
-        code = _every_tenth(pause.spot, pause.loop)
-        saved = share * (1 - 1 / _RARER)
-        fix = _fix(
-            pause.spot, code, "If the next epoch needs it, see what part can be done once, before the first."
-        )
-        yield Proposal(
-            "periodic-stall", pause.spot.frame, why, fix, Cut(), between_ms=step_ms * saved / (1 - saved)
-        )
-
-
-def _every_tenth(spot: Spot, loop: Loop | None) -> list[str]:
-    guards = [node for node in spot.path if isinstance(node, ast.If)]
-    rarer = _rarer(guards[-1]) if guards else None
-    return rarer or [f"if {counter(loop, 'epoch')} % {_RARER} == 0:", f"    {quote(spot)}"]
+        proposal = _proposal(evidence, pause.spot, pause.entry, why, pause.loop)
+        saved = share * (1 if proposal.at_most else pause.own * (1 - 1 / RARER))
+        proposal.between_ms = step_ms * saved / (1 - saved)
+        yield proposal
 
 
 def _subject(spot: Spot, entry: str) -> str:
@@ -138,27 +139,3 @@ def _period(guard: _Guard | None) -> int | None:
     divisors = [node.right for node in _remainders(guard.node.test)] if guard else []
     value = divisors[0].value if len(divisors) == 1 and isinstance(divisors[0], ast.Constant) else None
     return value if isinstance(value, int) and value > 1 else None
-
-
-def _rarer(guard: ast.If) -> list[str] | None:
-    """The `if` with a longer period."""
-    test = ast.parse(ast.unparse(guard.test), mode="eval").body
-    for node in _remainders(test)[:1]:
-        if isinstance(node.right, ast.Constant) and isinstance(node.right.value, int):
-            node.right = ast.Constant(node.right.value * _RARER)
-        else:
-            node.right = ast.BinOp(ast.Constant(_RARER), ast.Mult(), node.right)
-        return [f"if {ast.unparse(test)}:  # line {guard.lineno}"]
-    return None
-
-
-def _fix(
-    spot: Spot, code: list[str], otherwise: str = "Or hand a copy of the data to a background thread."
-) -> str:
-    if spot.activity:
-        return (
-            f"Have the trainer do it {_RARER} times less often: see `save_steps` and `logging_steps` in "
-            "Transformers, or `every_n_epochs` and `log_every_n_steps` in Lightning."
-        )
-    text = f"Do it {_RARER} times less often, which is what the gain assumes. {otherwise}"
-    return with_code(text, *code) if code else text

@@ -12,8 +12,7 @@ from truestep.trace.recording import Compilation, LoopRecord
 _OFTEN = 3
 
 _SHAPE_FIX = (
-    "Let the size vary: pass `dynamic=True` to `torch.compile`, and keep Python code from depending on it. "
-    "Or pad the batches to a few fixed sizes."
+    "Let the size vary: pass `dynamic=True` to `torch.compile`, and keep Python code from depending on it."
 )
 _VALUE_FIX = (
     "Keep that value out of the compiled function, or hold it in a tensor that is updated in place. "

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 
 from truestep.attribution.ledger import Charge
 from truestep.findings.detail.operations import operations_of
-from truestep.findings.detail.phrases import cost, with_code
+from truestep.findings.detail.phrases import cost, sketch, with_code
 from truestep.findings.detail.statements import called, calls_in, rewritten
 from truestep.findings.evidence import Evidence
-from truestep.findings.host.quoting import line_list, module_name, names_in
+from truestep.findings.host.quoting import line_list, names_in
 from truestep.findings.host.spots import Spot, lines_of, spots_of
-from truestep.findings.host.vectorise import as_addition, whole_comprehension, without_loop
+from truestep.findings.host.vectorise import CHECK, as_addition, whole_comprehension, without_loop
 from truestep.findings.input.fetching import fetching_of
 from truestep.findings.proposal import Cut, Proposal
 
@@ -30,10 +30,8 @@ _LONGEST_ROUND_MS = 0.15
 _LEAST_MS = 0.08
 # Python takes tens of nanoseconds to unpack an element that a copy moves in one or two.
 _COPYING = 0.05
-_AT_ONCE = (
-    "Do it for all elements in one call: with broadcasting, a mask, `torch.where` or an index tensor. If the "
-    "result is the same in every step, work it out once before the loop."
-)
+_AT_ONCE = "Do it for all elements in one call: with broadcasting, a mask, `torch.where` or an index tensor."
+_DTYPES = {"float": "float32", "double": "float64", "long int": "int64", "int": "int32", "bool": "bool"}
 
 
 def slow_conversion(evidence: Evidence) -> Iterator[Proposal]:
@@ -44,14 +42,21 @@ def slow_conversion(evidence: Evidence) -> Iterator[Proposal]:
     for spot in spots_of(evidence).unnamed():
         if _is_elementwise(evidence, spot, rounds):
             groups[spot.inner_loop or (spot.frame.file, spot.function)].append(spot)
-        elif _builds_list(evidence, spot) or (_converts(spot) and spot.python_ms > spot.work_ms / 2):
+        elif _builds_list(evidence, spot) or (
+            _converts(spot) and _takes_lists(spot) and spot.python_ms > spot.work_ms / 2
+        ):
             groups[spot.frame.file, spot.function].append(spot)
     for group in groups.values():
         if sum(s.ms for s in group) > _LEAST_MS or any(_has_comprehension(s) or s.inner_loop for s in group):
             yield _proposal(evidence, group, rounds)
     if fetching := fetching_of(evidence):
         for line in fetching.lines():
-            if line.collates and _converts(line.spot) and line.work_ms > _LEAST_MS:
+            if (
+                line.collates
+                and _converts(line.spot)
+                and _takes_lists(line.spot)
+                and line.work_ms > _LEAST_MS
+            ):
                 why = (
                     f"In collation, this line converts element by element, for {fetching.cost(line.work_ms)}."
                 )
@@ -91,6 +96,11 @@ def _converts(spot: Spot) -> bool:
         called(call) not in _CONVERSIONS | _FREE and ast.unparse(call.func).startswith(_COMPUTING_MODULES)
         for call in calls_in(spot.code)
     )
+
+
+def _takes_lists(spot: Spot) -> bool:
+    """torch fills an empty tensor from a list. An array it takes whole, however it is asked to."""
+    return {"empty", "lift_fresh"} <= spot.ran or _has_comprehension(spot) or "tolist" in spot.calls
 
 
 def _builds_list(evidence: Evidence, spot: Spot) -> bool:
@@ -215,34 +225,43 @@ def _fix(evidence: Evidence, group: list[Spot], looping: bool = False) -> str:
     def each(change: Callable[[ast.expr], str | None]) -> list[str]:
         return [code for statement in statements if (code := rewritten(statement, change))]
 
-    known = module_name(evidence, first.frame.file, "numpy")
-    numpy, imports = known or "np", ["import numpy as np"] * (known is None)
-    tables: list[str] = []
-    if not looping and (code := each(lambda node: _from_table(node, tables))):
-        once = [f"{name} = {numpy}.array({name})  # once, before the loop" for name in dict.fromkeys(tables)]
-        return with_code("Convert the whole list once, and take rows from that.", *imports, *once, *code)
     only_lists = any("tolist" in spot.calls for spot in costly) and not any(map(_has_comprehension, costly))
-    if code := each(_without_lists) or (each(_without_tolist) if only_lists and costly[1:] else []):
-        return with_code("Leave the data in its tensor, and work on all of it at once.", *code)
+    # A list cannot be indexed by many positions at once, as a tensor can.
+    indexes = any(isinstance(node, ast.Subscript) for spot in costly for node in _elements(spot))
+    code = [] if indexes and "select" not in first.ran else each(_without_lists)
+    if code := code or (each(_without_tolist) if only_lists and costly[1:] else []):
+        return sketch(f"Leave the data in its tensor, and work on all of it at once. {CHECK}", *code)
     if any(_builds_list(evidence, spot) for spot in costly):
         return "Do without the list: give `torch.as_tensor` the array or tensor that its elements come from."
     if looping or _computes_by_element(first):
         return _AT_ONCE
-    if code := each(lambda node: _through_numpy(node, numpy)):
+    # NumPy cannot join tensors that are on a device, or in a graph.
+    dtype = None if "item" in first.ran else _made_type(evidence, first)
+    if dtype and (code := each(lambda node: _through_numpy(node, dtype))):
         text = (
             "If the list holds arrays, let NumPy join them. If it holds lists of numbers, store the data "
             "as arrays from the start."
         )
-        return with_code(text, *imports, *code)
+        return (with_code if len(statements) == 1 else sketch)(text, *code)
     return (
-        "Keep the data in one tensor or array, made once before the loop, and index that. "
-        "`torch.from_numpy` and `.numpy()` go between the two without copying."
+        "Keep the data in tensors or arrays, not in lists. `torch.from_numpy` and `.numpy()` go between the "
+        "two without copying."
     )
 
 
+def _made_type(evidence: Evidence, spot: Spot) -> str | None:
+    """The type of the tensors that it makes, if they have but one. NumPy would choose another."""
+    made = (each for window in operations_of(evidence)[:1] for each in window.named({"aten::lift_fresh"}))
+    types = {dtype for each in made if each.site.stack in spot.stacks for dtype in each.inputs.dtypes[:1]}
+    return _DTYPES.get(types.pop()) if len(types) == 1 else None
+
+
+def _elements(spot: Spot) -> list[ast.expr]:
+    return [node.elt for node in ast.walk(spot.code or ast.Pass()) if isinstance(node, _COMPREHENSIONS)]
+
+
 def _computes_by_element(spot: Spot) -> bool:
-    nodes = ast.walk(spot.code or ast.Pass())
-    elements = [node.elt for node in nodes if isinstance(node, _COMPREHENSIONS)]
+    elements = _elements(spot)
     return any(isinstance(each, (ast.BinOp, *_COMPREHENSIONS)) or _is_a_number(each) for each in elements)
 
 
@@ -260,24 +279,6 @@ def _without_tolist(node: ast.expr) -> str | None:
     if isinstance(node.func, ast.Attribute) and node.func.attr == "tolist":
         return ast.unparse(node.func.value)
     return _as_tensor(node, ast.unparse(node.args[0])) if called(node) in _TO_TENSOR and node.args else None
-
-
-def _from_table(node: ast.expr, tables: list[str]) -> str | None:
-    """For a conversion of `rows[a:b]` or of `[rows[i] for i in chosen]`. Adds `rows` to the tables."""
-    if not (isinstance(node, ast.Call) and called(node) in _CONVERSIONS and node.args):
-        return None
-    given = node.args[0]
-    if isinstance(given, ast.ListComp) and isinstance(row := given.elt, ast.Subscript):
-        source = given.generators[0]
-        if given.generators[1:] or source.ifs or ast.unparse(row.slice) != ast.unparse(source.target):
-            return None
-        given = ast.Subscript(row.value, source.iter, ast.Load())
-    elif not (isinstance(given, ast.Subscript) and isinstance(given.slice, ast.Slice)):
-        return None
-    if not isinstance(given.value, ast.Name | ast.Attribute):
-        return None
-    tables.append(ast.unparse(given.value))
-    return ast.unparse(ast.Call(node.func, [given, *node.args[1:]], node.keywords))
 
 
 def _without_lists(node: ast.expr) -> str | None:
@@ -312,8 +313,13 @@ def _as_tensor(call: ast.Call, source: str) -> str:
     return f"torch.as_tensor({', '.join([source, *options])})"
 
 
-def _through_numpy(node: ast.expr, numpy: str) -> str | None:
-    if isinstance(node, ast.Call) and called(node) in {"tensor", "as_tensor", *_TYPED} and node.args:
-        source = ast.unparse(node.args[0])
-        return None if source.startswith(f"{numpy}.") else _as_tensor(node, f"{numpy}.array({source})")
+def _through_numpy(node: ast.expr, dtype: str) -> str | None:
+    if (
+        isinstance(node, ast.Call)
+        and called(node) in {"tensor", "as_tensor", *_TYPED}
+        and len(node.args) == 1
+    ):
+        options = [ast.unparse(each) for each in node.keywords if each.arg != "dtype"]
+        arguments = [f"np.array({ast.unparse(node.args[0])})", f"dtype=torch.{dtype}", *options]
+        return f"torch.tensor({', '.join(arguments)})"
     return None

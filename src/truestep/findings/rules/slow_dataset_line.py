@@ -1,13 +1,16 @@
 """One line of a dataset, transform or collate function that does real work for every sample."""
 
+import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
-from truestep.findings.detail.phrases import duration, with_code
+from truestep.findings.detail.names import bound_by
+from truestep.findings.detail.phrases import duration
 from truestep.findings.evidence import Evidence
-from truestep.findings.host.quoting import draws, library_name, line_list
+from truestep.findings.host.cheaper import AT_MOST, QUICKER, cheaper
+from truestep.findings.host.quoting import library_name, line_list, names_in
+from truestep.findings.host.spots import Spot
 from truestep.findings.host.vectorise import without_loop
-from truestep.findings.input.ahead import OPENS, hoisted, kept_ready, without_pandas
 from truestep.findings.input.batching import batching_of
 from truestep.findings.input.fetching import Fetching, Line, Piece, fetching_of
 from truestep.findings.proposal import Proposal
@@ -57,7 +60,7 @@ def _stays(fetching: Fetching, line: Line) -> bool:
 
 
 def _is_batchable(fetching: Fetching, line: Line) -> bool:
-    plain = not (line.spot.inner_loop or hoisted(line.spot))
+    plain = not (line.spot.inner_loop or _ignores_index(line.spot))
     return plain and transforms(fetching.evidence, line.frame) and not _stays(fetching, line)
 
 
@@ -83,14 +86,8 @@ def slow_reading(evidence: Evidence) -> Iterator[Proposal]:
             pieces[0].name if " " in pieces[0].name or pieces[0].kind == "collate" else f"`{pieces[0].name}`"
         )
         why = f"The costliest part of fetching is {name}, in a library: {fetching.cost(ms)}.{idle(evidence)}"
-        fix = (
-            "Do that work once, ahead of training, and store the result as tensors, which `truestep.Loader` "
-            "gathers a batch at a time. The gain is that of removing it, so it is the most that a "
-            "change can save."
-        )
-        yield Proposal(
-            "slow-dataset-line", fetching.frame, why, fix, fetching.cut(dict.fromkeys(pieces, 0.0))
-        )
+        cut = fetching.cut(dict.fromkeys(pieces, 0.0))
+        yield Proposal("slow-dataset-line", fetching.frame, why, f"{QUICKER} {AT_MOST}", cut, at_most=True)
 
 
 def _proposal(fetching: Fetching, group: list[Line]) -> Proposal:
@@ -105,35 +102,20 @@ def _proposal(fetching: Fetching, group: list[Line]) -> Proposal:
     left = {part: 0.0 for line in group for part in line.parts}
     # What it reads is freed in the loader's own code, which otherwise costs less than collation.
     own, collating = (sum(p.ms for p in fetching.pieces if p.kind == kind) for kind in ("loader", "collate"))
-    if own > collating and first.spot.calls & OPENS and hoisted(first.spot):
+    if own > collating and first.entry and _ignores_index(first.spot):
         left |= {piece: collating / own for piece in fetching.pieces if piece.kind == "loader"}
     cut = fetching.cut(left)
     covers = frozenset(line.frame for line in group)
-    return Proposal("slow-dataset-line", first.frame, why, _fix(group), cut, covers=covers)
+    if _ignores_index(first.spot):
+        why += " Nothing on it depends on which sample is asked for."
+    fix = without_loop(first.spot.inner_loops)
+    advice = fix or f"{cheaper(fetching.evidence, first.spot, first.entry)} {AT_MOST}"
+    return Proposal("slow-dataset-line", first.frame, why, advice, cut, at_most=not fix, covers=covers)
 
 
-def _fix(group: list[Line]) -> str:
-    line, spot = group[0], group[0].spot
-    if code := hoisted(spot):
-        return with_code("It works out the same thing for every sample. Do that once.", *code)
-    if line.entry.startswith("pandas.") and (code := without_pandas([each.spot for each in group])):
-        return with_code(
-            "pandas builds an object for each lookup. Index an array of the numeric columns instead.", *code
-        )
-    if fix := without_loop(spot.inner_loops):
-        return fix
-    most = "The gain is that of removing it, so it is the most that a change can save."
-    if line.collates:
-        return (
-            "Do what you can for each sample once, when the dataset is made, and leave only padding and "
-            f"stacking here. {most}"
-        )
-    transforming = any(part.kind == "transform" and part.entry for part in line.parts)
-    if transforming or (spot.function and draws(spot.inner_loop or spot.code or spot.function)):
-        return f"Do it for a whole batch at once, with tensors, after the batch is made. {most}"
-    reads = "Read" if spot.calls & OPENS or line.sleeps else "Work out"
-    text = (
-        f"{reads} each sample once, ahead of training, and keep the result in memory or in one mapped file."
-    )
-    code = kept_ready(spot) if len(group) == 1 else None
-    return with_code(f"{text} {most}", *code) if code else f"{text} {most}"
+def _ignores_index(spot: Spot) -> bool:
+    """Whether a statement of `__getitem__` uses none of that method's variables."""
+    if not (spot.function and spot.function.name == "__getitem__" and isinstance(spot.code, ast.Assign)):
+        return False
+    variables = {bound_by(node) for node in ast.walk(spot.function)} - {"self"}
+    return spot.code in spot.function.body and variables.isdisjoint(names_in(spot.code.value))

@@ -6,9 +6,8 @@ from truestep.attribution import names
 from truestep.attribution.device import is_bulk_copy
 from truestep.attribution.events import Job
 from truestep.attribution.ledger import Charge
-from truestep.findings.detail.phrases import cost, with_code
-from truestep.findings.detail.statements import statement_at
-from truestep.findings.detail.unblocking import PINNED, non_blocking
+from truestep.findings.detail.phrases import cost, sketch
+from truestep.findings.detail.unblocking import non_blocking
 from truestep.findings.detail.waiting import Spot, spot_of, subject, transfers
 from truestep.findings.evidence import Evidence
 from truestep.findings.gains import if_on_record
@@ -51,25 +50,23 @@ def _proposal(evidence: Evidence, spot: Spot, ms: float, copies: list[Job], step
 
     chosen = {id(job) for job in copies}
     cut = Cut(factor, skips=lambda wait: id(wait.copy) in chosen)
-    return Proposal("slow-transfer", frame, why, _fix(evidence, longest, upload), if_on_record(evidence, cut))
+    fix = _fix(evidence, longest, upload)
+    return Proposal("slow-transfer", frame, why, fix, if_on_record(evidence, cut), at_most=not upload)
 
 
 def _fix(evidence: Evidence, copy: Job, upload: bool) -> str:
-    if upload:
-        code = non_blocking(statement_at(evidence, evidence.frame(copy.site.stack)))
-        return with_code(
-            "Copy from pinned memory on a stream of its own, beside the step before. Better still, send "
-            "less: keep the data on the GPU if it fits, or send uint8 and convert it there.",
-            *[PINNED] * ("Pinned" not in copy.work.name),
-            "with torch.cuda.stream(side):  # side = torch.cuda.Stream(), made once",
-            f"    {code or 'x = x.to(device, non_blocking=True)'}",
-            "torch.cuda.current_stream().wait_stream(side)",
-            "x.record_stream(torch.cuda.current_stream())  # for each tensor",
+    if not upload:
+        return (
+            "Send less: reduce the result on the GPU before it is copied. A copy into a pinned tensor is "
+            "also quicker than one into pageable memory."
         )
-    return with_code(
-        "Reduce the result on the GPU first, or copy it on a stream of its own and read it a step later.",
-        "side.wait_stream(torch.cuda.current_stream())  # side = torch.cuda.Stream(), made once",
-        "with torch.cuda.stream(side):",
-        '    copied = result.to("cpu", non_blocking=True)  # call side.synchronize() before reading it',
-        "result.record_stream(side)",
+    pin = " (pass `pin_memory=True` to a DataLoader)" * ("Pinned" not in copy.work.name)
+    return sketch(
+        f"Copy from pinned memory{pin} on a stream of its own, beside the step before, and leave that memory "
+        "alone until the copy is done. Better still, send less: images as uint8, converted on the GPU.",
+        "new__side = torch.cuda.Stream()  # before the loop",
+        "with torch.cuda.stream(new__side):",
+        f"    {non_blocking(evidence, copy.site.stack) or 'x = x.to(device, non_blocking=True)'}",
+        "torch.cuda.current_stream().wait_stream(new__side)",
+        "x.record_stream(torch.cuda.current_stream())  # for each tensor",
     )

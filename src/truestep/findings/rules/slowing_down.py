@@ -9,10 +9,10 @@ from statistics import median
 
 from truestep.attribution.ledger import Charge
 from truestep.attribution.whole_run.timing import mean_ms
-from truestep.findings.detail.phrases import duration, with_code
+from truestep.findings.detail.phrases import duration, sketch
 from truestep.findings.evidence import Evidence
-from truestep.findings.host.joins import joined_once
-from truestep.findings.host.quoting import now_and_then
+from truestep.findings.host.cheaper import AT_MOST
+from truestep.findings.host.joins import joined_once, joins
 from truestep.findings.host.spots import Spot, lines_of, spots_of
 from truestep.findings.proposal import Cut, Proposal
 from truestep.trace.recording import Row
@@ -79,10 +79,10 @@ def _proposal(evidence: Evidence, quarters: list[_Quarter], span: str) -> Propos
     # A graph that is never cut is walked again by each backward pass, and the forward lines pay for that.
     in_backward = "backward" in sampled.calls
     # A line that joins something onto itself is bound to grow, and needs less proof.
-    growth = _LINE_GROWTH if sampled.maths or not joined_once(sampled) else _STEP_GROWTH
+    growth = _LINE_GROWTH if sampled.maths or not joins(evidence, sampled) else _STEP_GROWTH
     if times[3] < growth * drift * times[0] or times[2] <= times[0] * drift:
         return None
-    if not (sampled.maths or joined_once(sampled) or _takes_more(sampled, first, last)):
+    if not (sampled.maths or joins(evidence, sampled) or _takes_more(sampled, first, last)):
         return None
     # With little beside the model to compare it with, only repeated growth tells it from a busy machine.
     if sampled.maths and sum(later > _STEP_GROWTH * earlier for earlier, later in pairwise(steps)) < 2:
@@ -94,7 +94,7 @@ def _proposal(evidence: Evidence, quarters: list[_Quarter], span: str) -> Propos
     # The quarters' middles lie at 1/8 and 7/8 of the way. The model's own work stays as it began, and any
     # other leaves the step.
     at_start = max(times[0] - (times[3] - times[0]) / 6, 0.0)
-    left = at_start / (sum(times) / 4) if spot.maths and not joined_once(spot) else 0.0
+    left = at_start / (sum(times) / 4) if spot.maths and not joins(evidence, spot) else 0.0
     group = [each for each in spots_of(evidence).all if spot.block and each.block is spot.block] or [spot]
     stacks = {stack for each in group for stack in each.stacks}
 
@@ -107,7 +107,17 @@ def _proposal(evidence: Evidence, quarters: list[_Quarter], span: str) -> Propos
         "difference. A longer run would lose more."
     )
     cut = None if in_backward and evidence.on_device else Cut(factor, stalls=True)
-    return Proposal("slowing-down", spot.frame, why, _fix(evidence, spot), cut, covers=lines_of(group))
+    fix, detaches = _fix(evidence, spot), "backward" in spot.calls
+    return Proposal(
+        "slowing-down",
+        spot.frame,
+        why,
+        fix,
+        cut,
+        changes_results=detaches,
+        at_most=not (detaches or "\n" in fix),
+        covers=lines_of(group),
+    )
 
 
 def _takes_more(spot: Spot, first: _Quarter, last: _Quarter) -> bool:
@@ -141,24 +151,22 @@ def _behind(evidence: Evidence, sampled: Spot) -> Spot | None:
 
 
 def _fix(evidence: Evidence, spot: Spot) -> str:
-    if fix := joined_once(spot):
+    if fix := joined_once(evidence, spot):
         return fix
     if "backward" in spot.calls:
-        return with_code(
-            "Each backward pass seems to run through the earlier steps too. Detach whatever one "
-            "step hands to "
-            "the next, such as a hidden state or a running loss, and drop `retain_graph=True`.",
+        return sketch(
+            "Each backward pass seems to run through the earlier steps too. If that is not meant, detach "
+            "what one step hands to the next, such as a hidden state or a running loss, and drop "
+            "`retain_graph=True`.",
             "state = state.detach()",
         )
     if spot.maths:
-        return with_code(
+        return (
             "Check whether its input grows, as a sequence does that is decoded without a cache. On a CPU, "
-            "numbers that decay towards zero also slow arithmetic down; this rounds them to zero.",
-            "torch.set_flush_denormal(True)",
+            "numbers that decay towards zero also slow arithmetic down; `torch.set_flush_denormal(True)`, "
+            "just after the imports, rounds them to zero."
         )
-    text = (
-        "It works on something that grows with each step. Keep a running total, or run it only now and then. "
-        "The gain is that of taking it out of the step."
+    return (
+        "It works on something that grows with each step. See whether the same result can be had from the "
+        f"new part alone, as with a running total. {AT_MOST}"
     )
-    code = now_and_then(evidence, spot, 100)
-    return with_code(text, *code) if code else text

@@ -10,7 +10,7 @@ from truestep.attribution.intervals import covering
 from truestep.attribution.ledger import BACKWARD, Charge, Ledger
 from truestep.findings.detail.convolutions import CONVOLUTIONS, convolution_of
 from truestep.findings.detail.operations import Operation, Operations, operations_of
-from truestep.findings.detail.phrases import cost, with_code
+from truestep.findings.detail.phrases import cost, sketch, with_code
 from truestep.findings.detail.samples import Flow, flow_into, for_loop
 from truestep.findings.detail.statements import (
     argument,
@@ -23,7 +23,7 @@ from truestep.findings.detail.statements import (
 from truestep.findings.evidence import Evidence
 from truestep.findings.proposal import Cut, Proposal
 from truestep.trace.inputs import inputs_of
-from truestep.trace.timeline import Frame
+from truestep.trace.timeline import TRAINER, Frame
 
 # By whether the loop trains: the largest batch that counts as small, and the one to suggest.
 # Any small model spends most of its step on fixed costs, and batches above these are a choice, not a slip.
@@ -32,6 +32,7 @@ _SIZES = {True: (8, 64), False: (16, 256)}
 _MOST_ELEMENTS = {False: 1_000_000, True: 32_000_000}
 _DOMINANT = 0.4
 _FEWEST_STEPS = 16
+_MOST_CALL_MS = 0.1  # the Python around one operator
 _LAYERS = CONVOLUTIONS | {"aten::linear"}
 _RECURRENT = {f"aten::{name}" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 # An operator on fewer elements than this takes no longer than one on none.
@@ -115,6 +116,21 @@ class _FixedParts:
             frame = evidence.frame(site.stack)
             if site.op == BACKWARD or (frame and (frame == loop or "zero_grad(" in evidence.text(frame))):
                 self._stacks.add(site.stack)
+        # Nobody knows what a library's own loop does, on the one line that starts it.
+        self._stacks -= {
+            stack
+            for stack in self._stacks
+            if evidence.account and (stack < 0 or evidence.stacks[stack].activity == TRAINER)
+        }
+        # On any line, Python beyond what its operators need may be work on each sample.
+        python: dict[int, float] = defaultdict(float)
+        for charge, ms in evidence.ledger.charges.items():
+            python[charge.at] += ms * (charge.basis == "host" and charge.share == "host")
+        self._calling = {
+            stack: min(_MOST_CALL_MS * (counts[stack].total() / operations.steps + 5) / ms, 1.0)
+            for stack, ms in python.items()
+            if ms
+        }
         fetched = [(part.place.part, part.ms) for part in evidence.account.parts] if evidence.account else []
         overhead = sum(ms for kind, ms in fetched if kind in ("loader", "collate"))
         self._fetch = overhead / sum(ms for _, ms in fetched) if overhead else 0.0
@@ -126,7 +142,7 @@ class _FixedParts:
         if charge.share == "input":
             return self._fetch
         if charge.basis == "host":
-            return float(charge.share == "host" and charge.at in self._stacks)
+            return self._calling.get(charge.at, 1.0) * (charge.share == "host" and charge.at in self._stacks)
         if charge.basis == "operator" and charge.at not in self._stacks:
             return 0.0
         return 1 - self._varying.get((charge.site, charge.backward), 1.0)
@@ -168,20 +184,37 @@ def _proposal(
         f"grow with the batch: Python, calling operators{', the optimizer' * training}. The gain is for the "
         f"same samples, {larger} at a time."
     )
-    advice = (
-        "Use larger batches. That makes fewer updates, so the learning rate may need tuning."
-        if training
-        else "Use larger batches. In evaluation that changes no result, if each sample stands alone."
-    )
+    mixes = _mixes_samples(evidence)
+    if training:
+        advice = "Use larger batches. That makes fewer updates, so the learning rate may need tuning."
+    elif mixes:
+        advice = "Use larger batches. The step averages over its batch, so results can depend on the size."
+    else:
+        advice = "Use larger batches."
+    if size == 1:
+        advice += " Samples must be of one shape, and code that expects a single one must take several."
     cut = Cut(lambda charge: 1 - parts.of(charge) * (1 - size / larger))
-    fix = with_code(advice, _change(evidence, frame, larger))
-    return Proposal("small-batch", frame, why, fix, cut, changes_results=training)
+    line, code = _change(evidence, frame, larger)
+    changes = training or mixes or "drop_last" in code
+    fix = (with_code if line and size > 1 else sketch)(advice, code)
+    return Proposal("small-batch", frame, why, fix, cut, changes_results=changes, goes_at=[line or frame])
 
 
-def _change(evidence: Evidence, frame: Frame | None, larger: int) -> str:
-    """The statement that makes the loop's loader, with the new size."""
+def _mixes_samples(evidence: Evidence) -> bool:
+    """Whether a step takes a loss, a mean of everything, or a batch's own statistics."""
+    for each in operations_of(evidence)[0].all:
+        values = each.inputs.values
+        if "loss" in each.name or (each.name == "aten::mean" and len(values) < 3):
+            return True
+        if each.name == "aten::batch_norm" and values[5:6] != (False,):
+            return True
+    return False
+
+
+def _change(evidence: Evidence, frame: Frame | None, larger: int) -> tuple[Frame | None, str]:
+    """The statement that makes the loop's loader, if one does, and its code with the new size."""
     if evidence.account and not evidence.account.record.feeds:
-        return f"for batch in samples.split({larger}):  # samples: all of them, in one tensor"
+        return None, f"for batch in samples.split({larger}):  # samples: all of them, in one tensor"
     tree = tree_of(evidence, frame.file) if frame else ast.Module([], [])
     loop = for_loop(evidence)
     used = {node.id for node in ast.walk(loop.iter) if isinstance(node, ast.Name)} if loop else set()
@@ -190,9 +223,11 @@ def _change(evidence: Evidence, frame: Frame | None, larger: int) -> str:
             statement = statement_at(evidence, Frame(frame.file, node.lineno, ""))
             for call in calls_in(statement):
                 if statement and ast.unparse(call.func).endswith("Loader") and argument(call, 0, "dataset"):
+                    if any(each.arg in (None, "batch_sampler") for each in call.keywords):
+                        continue
                     call.args[1:2] = [ast.Constant(larger)] * (len(call.args) > 1)
                     if len(call.args) < 2:
                         call.keywords = [each for each in call.keywords if each.arg != "batch_size"]
                         call.keywords.insert(0, ast.keyword("batch_size", ast.Constant(larger)))
-                    return quoted(statement)
-    return f"loader = DataLoader(dataset, batch_size={larger})"
+                    return Frame(frame.file, node.lineno, ""), quoted(statement)
+    return None, f"loader = DataLoader(dataset, batch_size={larger})"

@@ -4,14 +4,16 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from truestep.findings.detail.phrases import cost, duration, with_code
+from truestep.findings.detail.phrases import cost, duration, sketch, with_code
 from truestep.findings.evidence import Evidence
 from truestep.findings.host.quoting import mentions, step_loop
 from truestep.findings.input.construction import WORKER_OPTIONS, construction_of
 from truestep.findings.input.fetching import Fetching, cores_of, fetching_of, input_cut
+from truestep.findings.input.state import COPIES, is_steady
 from truestep.findings.input.traced import traced_fetches
 from truestep.findings.proposal import Cut, Proposal
 from truestep.findings.rules.per_sample_transform import idle
+from truestep.trace.timeline import Frame
 
 # About what a batch's way from a worker to the loop costs, where a run without workers cannot show it.
 _HANDOVER_MS = 1.0
@@ -34,10 +36,9 @@ def needless_workers(evidence: Evidence) -> Iterator[Proposal]:
         f"A batch takes only {duration(alone)} to make, but getting it from one of the {fetching.workers} "
         f"workers takes {cost(evidence, fetching.ms)}."
     ).replace("one of the 1 workers", "the worker")
-    fix = _with_workers(fetching, "Do without workers", 0)
     left, undisturbed = alone / fetching.ms, _undisturbed(fetching)
     cut = Cut(lambda charge: left if charge.share == "input" else undisturbed)
-    yield Proposal("worker-count", fetching.frame, why, fix, cut)
+    yield _with_workers(fetching, fetching.frame, why, 0, cut)
 
 
 def _undisturbed(fetching: Fetching) -> float:
@@ -87,22 +88,28 @@ def too_few_workers(evidence: Evidence) -> Iterator[Proposal]:
         f"The loop waits {cost(evidence, fetching.ms)} for batches, {now}. Each takes "
         f"{duration(fetching.work_ms)} to make{mostly}. {room}{idle(evidence)}"
     )
-    fix = _with_workers(fetching, "Have workers prepare batches while the model runs", count)
     # The wait belongs to the dataset's own line, where one does most of the work.
     main = (line.frame for line in fetching.all_lines()[:1] if line.work_ms > fetching.work_ms / 2)
     frame = next(main, fetching.frame)
-    yield Proposal("worker-count", frame, why, fix, fetching.cut_to(waits[count]), alternative=True)
+    yield _with_workers(fetching, frame, why, count, fetching.cut_to(waits[count]))
 
 
-def _with_workers(fetching: Fetching, advice: str, count: int) -> str:
-    evidence = fetching.evidence
+def _with_workers(fetching: Fetching, frame: Frame | None, why: str, count: int, cut: Cut) -> Proposal:
+    evidence, made = fetching.evidence, construction_of(fetching)
+    advice = "Have workers prepare batches while the model runs" if count else "Do without workers"
+    steady = is_steady(fetching)
+    keep = bool(count and steady and not made.in_loop)
+    doubt = "" if steady or (count and fetching.workers) else COPIES
     if step_loop(evidence) is None and any(mentions(evidence, "TrainingArguments(")):
-        options = f"dataloader_num_workers={count}, dataloader_persistent_workers={count > 0}"
-        return with_code(f"{advice}: the Trainer makes this loader.", f"TrainingArguments(..., {options})")
-    made = construction_of(fetching)
-    changes = {"num_workers": str(count), "persistent_workers": "True"} if count else {}
-    code = made.code(**(changes or dict.fromkeys(WORKER_OPTIONS)))
-    return with_code(f"{advice}: make this loader {made.place}.", code)
+        options = f"dataloader_num_workers={count}, dataloader_persistent_workers={keep}"
+        fix = sketch(f"{advice}: the Trainer makes this loader.{doubt}", f"TrainingArguments(..., {options})")
+    else:
+        changes = {"num_workers": str(count)} | ({"persistent_workers": "True"} if keep else {})
+        code = made.code(**(changes if count else dict.fromkeys(WORKER_OPTIONS)))
+        fix = made.fix(f"{advice}: make this loader {made.place}.{doubt}", code)
+    return Proposal(
+        "worker-count", frame, why, fix, cut, bool(doubt), goes_at=[made.frame], alternative=count > 0
+    )
 
 
 def _loader_leaves_most(fetching: Fetching) -> bool:
@@ -154,7 +161,7 @@ def _from_trace(evidence: Evidence) -> Iterator[Proposal]:
         fix = with_code(
             f"Make batches while the model runs. The gain assumes {count} free cores, which a trace "
             "does not show.",
-            f"loader = DataLoader(dataset, batch_size, num_workers={count}, persistent_workers=True)",
+            f"loader = DataLoader(dataset, batch_size, num_workers={count})",
         )
         # On the CPU, workers would take cores from the model.
         yield Proposal("worker-count", None, why, fix, input_cut(left) if evidence.on_device else None)

@@ -4,13 +4,14 @@ import ast
 from collections.abc import Iterator
 
 from truestep.attribution.ledger import Charge
-from truestep.findings.detail.phrases import cost, duration, with_code
+from truestep.findings.detail.phrases import cost, duration, sketch, with_code
 from truestep.findings.detail.statements import called, calls_in
 from truestep.findings.evidence import Evidence
 from truestep.findings.host.quoting import replaced
 from truestep.findings.host.spots import spots_of
 from truestep.findings.input.construction import construction_of
 from truestep.findings.input.fetching import Fetching, fetching_of
+from truestep.findings.input.state import is_steady
 from truestep.findings.proposal import Cut, Proposal
 
 
@@ -41,13 +42,13 @@ def _for_each_epoch(fetching: Fetching, ms: float) -> Proposal:
         f"{cost(fetching.evidence, ms)}."
     )
     made = construction_of(fetching)
-    fix = with_code(
-        f"Keep the workers: make this loader {made.place}. They will not see later changes to the dataset.",
-        made.code(persistent_workers="True"),
-    )
-    return Proposal(
-        "worker-restart", fetching.frame, why, fix, fetching.cut_to(fetching.ms - ms, stalls=True)
-    )
+    text = f"Keep the workers: make this loader {made.place}."
+    if made.in_loop:
+        text = "Workers are kept only by a loader that is made once, and this one is made for each epoch."
+    text += " They will not see later changes to the dataset."
+    fix = (sketch if made.in_loop else made.fix)(text, made.code(persistent_workers="True"))
+    cut, changes = fetching.cut_to(fetching.ms - ms, stalls=True), made.in_loop or not is_steady(fetching)
+    return Proposal("worker-restart", fetching.frame, why, fix, cut, changes, goes_at=[made.frame])
 
 
 def _for_each_batch(fetching: Fetching) -> Proposal | None:
@@ -86,8 +87,8 @@ def _for_each_batch(fetching: Fetching) -> Proposal | None:
     fix = with_code(
         "Make one iterator before the loop, and take every batch from that.",
         "from itertools import chain, repeat",
-        f"batches = chain.from_iterable(repeat({ast.unparse(fresh[0].args[0])}))  # before the loop",
-        replaced(spot.code, fresh[0], "batches") or "batch = next(batches)",
+        f"new__batches = chain.from_iterable(repeat({ast.unparse(fresh[0].args[0])}))  # before the loop",
+        replaced(spot.code, fresh[0], "new__batches") or "...  # take each batch with next(new__batches)",
     )
     return Proposal(
         "worker-restart", fetching.frame, why, fix, Cut(factor, stalls=True), changes_results=True

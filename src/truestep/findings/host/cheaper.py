@@ -1,0 +1,42 @@
+"""What can be said of work on which anything may depend: how the same might be had for less."""
+
+import sys
+
+from truestep.findings.detail.names import imported
+from truestep.findings.detail.statements import calls_in
+from truestep.findings.evidence import Evidence
+from truestep.findings.host.spots import Spot
+
+AT_MOST = "The gain is all of its time, so it is the most that a change can save."
+QUICKER = "The rest of the program may depend on this work, so look for a quicker way to the same result."
+# By the library function that it calls.
+_HINTS = {
+    "copy.deepcopy": "Where only a model's weights are needed, copying its `state_dict()` is quicker.",
+    "random.sample": "Picking from a `deque` takes longer the longer it is. From a list it does not.",
+    "time.sleep": "The loop does nothing meanwhile.",
+    "pandas.": "pandas builds objects for each lookup. Arrays and plain lists are far quicker to index.",
+    "numpy.load": 'With `mmap_mode="r"`, `np.load` reads only the parts of a `.npy` file that are used.',
+    "torch._tensor.__format__": "A number is far quicker to turn into text than a tensor.",
+    "torch._tensor.__repr__": "A number is far quicker to turn into text than a tensor.",
+}
+# Tools, whose callers can choose a quicker way. Any other library may be the program's real work.
+_TOOLS = {"torch", "torchvision", "numpy", "scipy", "pandas", "sklearn", "matplotlib", "PIL", "tqdm"}
+
+
+def cheaper(evidence: Evidence, spot: Spot, entry: str) -> str:
+    names = [entry, *(imported(evidence, spot.frame.file, call.func) for call in calls_in(spot.code))]
+    hints = (hint for start, hint in _HINTS.items() if any(name.startswith(start) for name in names))
+    return " ".join([QUICKER, *list(hints)[:1]])
+
+
+def is_closed(entry: str) -> bool:
+    """Whether time is spent inside a library of which one run cannot say how much quicker it could be."""
+    package = entry.partition(".")[0]
+    return bool(package) and package not in _TOOLS and package not in sys.stdlib_module_names
+
+
+def closed_fix(entry: str) -> str:
+    return (
+        f"truestep does not see inside `{entry.partition('.')[0]}`, and the rest of the program may depend "
+        "on this work. See whether that library has a quicker way to the same result."
+    )

@@ -1,0 +1,79 @@
+"""With no finding, each report says what takes the time, what was checked and what was not seen."""
+
+import html
+import re
+
+import torch
+
+from tests.findings.device.helpers import simulated
+from tests.running import Script, run_json
+from truestep.report.as_json import to_dict
+from truestep.report.from_path import report_from_path
+from truestep.report.from_run import report_from_run
+from truestep.report.html import render_html
+from truestep.report.terminal import render_text
+from truestep.trace.saved import read_run
+
+SOURCE = "for x in data:\n    loss = model(x)\n    loss.backward()"
+
+
+def healthy(p):
+    p.op(2, "aten::linear", 4, backward_ms=8, inputs=[[[512, 512]], ["float"], [""]])
+    p.backward(3)
+
+
+def test_the_terminal_the_page_and_the_json_say_the_same(tmp_path):
+    report = simulated(tmp_path, SOURCE, healthy)
+    data = to_dict(report)
+    coverage = data["loops"][0]["coverage"]
+    assert data["findings"] == []
+    assert re.fullmatch(r"The time goes to \S+:2 \((99|100)%\)\.", coverage["time"])
+    assert "GPU waits, copies and launches" in coverage["checked"]
+    assert "data loading" not in coverage["checked"]
+    assert [each.split()[0] for each in coverage["unseen"]] == ["whether", "what"]
+    for text in (render_text(report), html.unescape(render_html(report))):
+        text = " ".join(text.split())
+        assert all(part in text for part in [coverage["time"], *coverage["checked"], *coverage["unseen"]])
+        assert "No fault found" in text and "nothing worth" not in text
+
+
+def test_without_windows_nothing_is_said_of_a_gpu_and_no_gain_is_given(tmp_path):
+    def step(p):
+        with p.fetch(1):
+            p.python(1, 5)
+        healthy(p)
+        if p.step % 10 == 9:
+            p.item(4)
+
+    simulated(
+        tmp_path, f"{SOURCE}\n    if step % 10 == 9:\n        seen = loss.item()", step, 200, batch_size=64
+    )
+    run = read_run(tmp_path / "run")
+    run.recording.loops[0].windows.clear()
+    report = report_from_run(run)
+    assert [each.saves for each in report.findings if each.saves is not None] == []
+    coverage = report.loops[0].coverage
+    assert not any("GPU" in each for each in coverage.checked)
+    assert "the GPU's work (it has no records)" in coverage.unseen
+
+
+def test_no_windows_on_the_cpu_still_names_a_call_into_a_library(tmp_path):
+    body = """
+    import copy
+    for _ in range(150):
+        learn(x, y)
+        best = copy.deepcopy([model, optimizer])  # copy
+    """
+    script = Script.write(tmp_path, body)
+    data, done = run_json(script, "--no-windows")
+    assert [each["where"] for each in data["findings"]] == [script.where("copy")]
+    assert "no step was recorded in detail" in " ".join(done.stderr.split())
+    assert not any("float64" in each for each in data["loops"][0]["coverage"]["checked"])
+
+
+def test_a_trace_says_that_it_has_no_lines_or_shapes(tmp_path):
+    with torch.profiler.profile() as profiler:
+        torch.ones(256, 256) @ torch.ones(256, 256)
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    text = " ".join(render_text(report_from_path(tmp_path / "trace.json")).split())
+    assert "source lines and Python's own time" in text and "tensors' shapes and types" in text
