@@ -99,10 +99,15 @@ class _Screen:
             (index for index in range(len(findings)) if index not in told),
             key=lambda index: -self._time_saved(findings[index]),
         )
-        for index in sorted(told + ranked[: detail.findings]):
-            lines += self._finding(index, findings[index], in_full=index in told + ranked[: detail.fixes])
-        if len(ranked) > detail.fixes:
-            hidden = len(ranked) - detail.findings
+        # An upper bound says less than a gain does, so it must not crowd the gains out.
+        sure = [index for index in ranked if findings[index].saves and not findings[index].at_most]
+        bounded = any(findings[index].at_most for index in ranked[: detail.fixes])
+        full = {*told, *ranked[: detail.fixes], *sure[: detail.fixes + bounded]}
+        shown = full.union(ranked[: detail.findings])
+        for index in sorted(shown):
+            lines += self._finding(index, findings[index], in_full=index in full)
+        if len(findings) > len(full):
+            hidden = len(findings) - len(shown)
             more = f"{counted(hidden, 'more finding')}, and every fix," if hidden > 0 else "Every fix is"
             lines += self._say(f"{more} in the HTML and JSON reports.", DIM, "   ")
         return lines

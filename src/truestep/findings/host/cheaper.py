@@ -13,7 +13,7 @@ QUICKER = "The rest of the program may depend on this work, so look for a quicke
 _HINTS = {
     "copy.deepcopy": "Where only a model's weights are needed, copying its `state_dict()` is quicker.",
     "random.sample": "Picking from a `deque` takes longer the longer it is. From a list it does not.",
-    "time.sleep": "The loop does nothing meanwhile.",
+    "time.sleep": "The program only sleeps here.",
     "pandas.": "pandas builds objects for each lookup. Arrays and plain lists are far quicker to index.",
     "numpy.load": 'With `mmap_mode="r"`, `np.load` reads only the parts of a `.npy` file that are used.',
     "torch._tensor.__format__": "A number is far quicker to turn into text than a tensor.",

@@ -90,6 +90,11 @@ def construction_of(fetching: Fetching) -> Construction:
     return Construction(place, "new__loader = ", options, frame, in_loop=in_loop)
 
 
+def made_by_trainer(fetching: Fetching) -> bool:
+    """Whether Hugging Face's Trainer makes the loader, from its arguments."""
+    return step_loop(fetching.evidence) is None and any(mentions(fetching.evidence, "TrainingArguments("))
+
+
 def device_name(fetching: Fetching, frame: Frame | None) -> str | None:
     """The script's own name for its device, if it has one there."""
     names = visible_at(fetching.evidence, frame) if frame else set()

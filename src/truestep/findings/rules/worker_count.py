@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from truestep.findings.detail.phrases import cost, duration, sketch, with_code
 from truestep.findings.evidence import Evidence
-from truestep.findings.host.quoting import mentions, step_loop
-from truestep.findings.input.construction import WORKER_OPTIONS, construction_of
+from truestep.findings.input.construction import WORKER_OPTIONS, construction_of, made_by_trainer
 from truestep.findings.input.fetching import Fetching, cores_of, fetching_of, input_cut
 from truestep.findings.input.state import COPIES, is_steady
 from truestep.findings.input.traced import traced_fetches
@@ -95,12 +94,12 @@ def too_few_workers(evidence: Evidence) -> Iterator[Proposal]:
 
 
 def _with_workers(fetching: Fetching, frame: Frame | None, why: str, count: int, cut: Cut) -> Proposal:
-    evidence, made = fetching.evidence, construction_of(fetching)
+    made = construction_of(fetching)
     advice = "Have workers prepare batches while the model runs" if count else "Do without workers"
     steady = is_steady(fetching)
     keep = bool(count and steady and not made.in_loop)
     doubt = "" if steady or (count and fetching.workers) else COPIES
-    if step_loop(evidence) is None and any(mentions(evidence, "TrainingArguments(")):
+    if made_by_trainer(fetching):
         options = f"dataloader_num_workers={count}, dataloader_persistent_workers={keep}"
         fix = sketch(f"{advice}: the Trainer makes this loader.{doubt}", f"TrainingArguments(..., {options})")
     else:

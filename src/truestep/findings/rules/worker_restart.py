@@ -9,7 +9,7 @@ from truestep.findings.detail.statements import called, calls_in
 from truestep.findings.evidence import Evidence
 from truestep.findings.host.quoting import replaced
 from truestep.findings.host.spots import spots_of
-from truestep.findings.input.construction import construction_of
+from truestep.findings.input.construction import construction_of, made_by_trainer
 from truestep.findings.input.fetching import Fetching, fetching_of
 from truestep.findings.input.state import is_steady
 from truestep.findings.proposal import Cut, Proposal
@@ -47,6 +47,9 @@ def _for_each_epoch(fetching: Fetching, ms: float) -> Proposal:
         text = "Workers are kept only by a loader that is made once, and this one is made for each epoch."
     text += " They will not see later changes to the dataset."
     fix = (sketch if made.in_loop else made.fix)(text, made.code(persistent_workers="True"))
+    if made_by_trainer(fetching):
+        text = "Have the Trainer keep its workers. They will not see later changes to the dataset."
+        fix = sketch(text, "TrainingArguments(..., dataloader_persistent_workers=True)")
     cut, changes = fetching.cut_to(fetching.ms - ms, stalls=True), made.in_loop or not is_steady(fetching)
     return Proposal("worker-restart", fetching.frame, why, fix, cut, changes, goes_at=[made.frame])
 
