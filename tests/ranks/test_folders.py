@@ -1,12 +1,17 @@
 """Where the ranks of a launch save their parts. No process here imports torch."""
 
+import contextlib
+import json
 import os
+import random
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from tests.running import truestep
+from truestep.cli import claims
 from truestep.cli.run_folder import make_rank_folder, make_run_folder
 from truestep.errors import InputError
 from truestep.ranks.launch import launch_of
@@ -110,3 +115,59 @@ def test_of_ranks_that_end_together_exactly_one_reports(tmp_path):
 def test_a_launcher_given_as_the_script_is_told_to_come_first(tmp_path):
     done = truestep("run", "torchrun", "--nproc-per-node", "2", "train.py", cwd=tmp_path)
     assert (done.returncode, "torchrun [ITS OPTIONS] -m truestep run" in done.stderr) == (2, True)
+
+
+CONTENDER = """
+import json, os, sys
+from pathlib import Path
+from truestep.cli.run_folder import make_rank_folder, make_run_folder
+from truestep.errors import InputError
+from truestep.ranks.launch import launch_of
+launch = launch_of(json.loads(sys.argv[1]))
+for line in sys.stdin:
+    out = Path(line.strip())
+    try:
+        make_rank_folder(out, "a", launch) if launch else make_run_folder(out, "a")
+        print("took", flush=True)
+    except InputError:
+        print("refused", flush=True)
+"""
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (2, 2), (1, 2)], ids=["two runs", "two jobs", "a run and a job"])
+def test_of_two_runs_started_together_exactly_one_is_refused(tmp_path, sizes):
+    def start(environ):
+        command = [sys.executable, "-c", CONTENDER, json.dumps(environ)]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+
+    with contextlib.ExitStack() as stack:
+        runs = [
+            [stack.enter_context(start(torchrun(rank, name) if size > 1 else {})) for rank in range(size)]
+            for name, size in zip("ab", sizes, strict=True)
+        ]
+        for trial in range(60):
+            for process in random.Random(trial).sample(runs[0] + runs[1], sum(sizes)):
+                print(f"out-{trial}", file=process.stdin)
+            answers = [sorted({process.stdout.readline().strip() for process in run}) for run in runs]
+            assert sorted(answers) == [["refused"], ["took"]]
+    assert not list(tmp_path.glob("*/.*"))
+
+
+def test_a_run_keeps_its_folder_though_its_script_deletes_it(tmp_path):
+    (tmp_path / "train.py").write_text("import shutil; shutil.rmtree('out'); print(flush=True); input()")
+    (tmp_path / "other.py").write_text("")
+    command = [sys.executable, "-m", "truestep", "run", "--out", "out", "train.py"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        first.stdout.readline()
+        second = truestep("run", "--out", tmp_path / "out", "other.py", cwd=tmp_path)
+        first.communicate(b"\n")
+    assert (first.returncode, second.returncode, "in use by another run" in second.stderr) == (0, 2, True)
+    assert sorted(os.listdir("out")) == ["report.html", "run.json"]
+    shutil.rmtree("out")
+    assert truestep("run", "--out", "out", "other.py", cwd=tmp_path).returncode == 0
+
+
+def test_a_claim_that_was_cut_short_does_not_block_the_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(claims, "_STALE", 0.01)
+    (tmp_path / "out" / claims._LOCK).mkdir(parents=True)
+    assert os.listdir(make_run_folder(tmp_path / "out", "train.py")) == ["run.json"]

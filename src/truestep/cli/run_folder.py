@@ -1,4 +1,4 @@
-"""Choosing the folder of a new run, or of one rank's part of it. Ranks never wait for one another here."""
+"""Choosing the folder of a new run, or of one rank's part of it."""
 
 import contextlib
 import itertools
@@ -10,9 +10,10 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from truestep.cli.claims import one_at_a_time, reserve
 from truestep.errors import InputError
 from truestep.ranks.launch import Launch
-from truestep.ranks.parts import holds_parts, part_folders, read_note
+from truestep.ranks.parts import Note, holds_parts, part_folders, read_note, write_note
 from truestep.trace.saved import MANIFEST, WINDOWS, WORKERS
 
 PAGE = "report.html"
@@ -24,14 +25,15 @@ _TIME_TO_JOIN = 600
 
 def make_run_folder(out: Path | None, script: str) -> Path:
     """An existing run is never overwritten. If no folder can be made, a temporary one."""
-    if out is not None:
-        _check_free(out, (MANIFEST, WINDOWS, WORKERS, PAGE, PERFETTO))
-        if holds_parts(out):
-            raise _taken(out, "the ranks of a run")
     try:
         if out is None:
             return _new_folder(_default_parent(), script)
-        out.mkdir(parents=True, exist_ok=True)
+        _check_free(out, is_rank=False)
+        with one_at_a_time(out):
+            _check_free(out, is_rank=False)
+            if not reserve(out, keep=True):
+                raise _in_use(out)
+            (out / MANIFEST).touch()
         return out.absolute()
     except OSError as error:
         return _temporary(out, error)
@@ -39,14 +41,21 @@ def make_run_folder(out: Path | None, script: str) -> Path:
 
 def make_rank_folder(out: Path | None, script: str, launch: Launch) -> Path:
     """`rank-N` in a folder that all ranks of the launch arrive at, or in `restart-K` there."""
-    if out is not None:
-        _check_free(out, (MANIFEST, WINDOWS, WORKERS))
     try:
         if out is None:
             return _join_launch(_default_parent(), script, launch)
-        folder = _claim(out.absolute(), launch, launch.elastic)
-        if folder is None:
-            raise _taken(out, "the ranks of a run")
+        _check_free(out, is_rank=True)
+        # The first rank to come claims the folder for all, with its note.
+        is_joining = _first_launch(out) == launch.key
+        with contextlib.nullcontext() if is_joining else one_at_a_time(out):
+            _check_free(out, is_rank=True)
+            if not (is_joining or reserve(out, keep=False)):
+                raise _in_use(out)
+            folder = _claim(out.absolute(), launch, launch.elastic)
+            if folder is None:
+                raise _taken(out, "the ranks of a run")
+            with contextlib.suppress(OSError):  # the session warns of a full disk
+                write_note(folder, note_of(launch))
         return folder
     except OSError as error:
         folder = _temporary(out, error) / f"rank-{launch.rank}"
@@ -54,13 +63,32 @@ def make_rank_folder(out: Path | None, script: str, launch: Launch) -> Path:
         return folder
 
 
-def _check_free(out: Path, names: tuple[str, ...]) -> None:
-    if os.path.exists(out):
-        if not out.is_dir():
-            raise InputError(f"--out {out} is a file, not a folder")
-        for name in names:
-            if os.path.lexists(out / name):
-                raise _taken(out, name)
+def note_of(launch: Launch) -> Note:
+    return Note(rank=launch.rank, world_size=launch.world_size, launch=launch.key, agent=launch.agent)
+
+
+def _check_free(out: Path, is_rank: bool) -> None:
+    if not os.path.exists(out):
+        return
+    if not out.is_dir():
+        raise InputError(f"--out {out} is a file, not a folder")
+    for name in (MANIFEST, WINDOWS, WORKERS, *(() if is_rank else (PAGE, PERFETTO))):
+        if os.path.lexists(out / name):
+            raise _taken(out, name)
+    if not is_rank and holds_parts(out):
+        raise _taken(out, "the ranks of a run")
+
+
+def _first_launch(top: Path) -> str | None:
+    """The key of the launch whose ranks are in `top`: empty if a script started them, None with no ranks."""
+    notes = filter(None, map(read_note, part_folders(top)))
+    if (first := next(notes, None)) is None:
+        return None
+    return first.launch or next((note.launch for note in notes if note.launch), "")
+
+
+def _in_use(out: Path) -> InputError:
+    return InputError(f"--out {out} is in use by another run, and truestep never overwrites a run")
 
 
 def _taken(out: Path, what: str) -> InputError:
@@ -128,8 +156,7 @@ def _claim(top: Path, launch: Launch, elastic: bool) -> Path | None:
     """None if `top` holds another launch."""
     name = f"rank-{launch.rank}"
     top.mkdir(parents=True, exist_ok=True)
-    first = read_note(top / "rank-0")
-    foreign = first is not None and first.launch != launch.key
+    foreign = _first_launch(top) not in (None, launch.key)
     if not (foreign or launch.restarts):
         with contextlib.suppress(FileExistsError):
             (top / name).mkdir()
