@@ -91,6 +91,7 @@ def test_report_needs_no_torch(tmp_path):
         (["run", "absent.py"], "no such file"),
         (["run", "-m", "absent"], "no module named absent"),
         (["run", "--out", "notes.txt", "notes.txt"], "is a file"),
+        (["run", "--json", "..", "notes.txt"], "is a folder"),
         (["report", "absent"], "does not exist"),
         (["report", "notes.txt"], "not JSON"),
         (["report", "--json", "notes.txt/a.json", SAVED], "cannot write"),
@@ -129,3 +130,26 @@ def test_a_folder_with_one_run_is_that_run_and_a_failed_output_spares_the_other(
     done = truestep("report", "--json", "file/report.json", "--html", "page.html", "runs", cwd=tmp_path)
     assert (done.returncode, "cannot write" in done.stderr) == (2, True)
     assert "train.py" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("file/out", "Not a directory"),
+        ("/dev/full", "No space left"),
+        ("n" * 300 + "/run.json", "too long"),
+    ],
+    ids=["through a file", "full", "too long"],
+)
+def test_an_output_that_cannot_be_written_costs_one_line_and_nothing_else(tmp_path, path, cause):
+    (tmp_path / "file").touch()
+    Script.write(tmp_path, "print('trained')", preamble="")
+    for command, code, shown in (
+        (["run", "--html", path, "train.py"], 0, "Saved in"),
+        (["report", "--html", path, SAVED], 2, "Training loop"),
+        (["compare", SAVED, SAVED], 2, "no clear change"),
+    ):
+        done = truestep(command[0], "--json", path, *command[1:], cwd=tmp_path)
+        (line,) = (line for line in done.stderr.splitlines() if "cannot write" in line)
+        assert (done.returncode, cause in line, "Traceback" in done.stderr) == (code, True, False), line
+        assert shown in done.stdout + done.stderr

@@ -48,7 +48,9 @@ def compare(json_file: Path | None, limit: float | None, before: Path, after: Pa
     comparison = compare_runs(load_runs(before), load_runs(after))
     if limit is not None:
         comparison.gate = judge(comparison, limit)
-    if json_file:
-        write_json(json_file, to_dict(comparison))
-    print_comparison(comparison, sys.stdout)
+    try:
+        if json_file:
+            write_json(json_file, to_dict(comparison))
+    finally:
+        print_comparison(comparison, sys.stdout)
     return int(comparison.gate is not None and comparison.gate.outcome == "failed")

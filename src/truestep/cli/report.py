@@ -21,5 +21,7 @@ def report(json_file: Path | None, html_file: Path | None, path: Path) -> None:
     check_apart([json_file, html_file], [path])
     with progress(f"Reading {path.name}") as advance:
         result = report_from_path(path, advance)
-    write_report(result, json_file, html_file)
-    print_report(result, sys.stdout)
+    try:
+        write_report(result, json_file, html_file)
+    finally:
+        print_report(result, sys.stdout)
