@@ -1,9 +1,16 @@
 """Find the line that really slows a PyTorch loop, and load data many times faster."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+
+from truestep import own_imports
+
+# Not typing's: until the line below has run, that name may lead to a file of the user's.
+TYPE_CHECKING = False
+own_imports.install()
 
 if TYPE_CHECKING:
+    from typing import Any
+
     from truestep.capture.profile import profile
     from truestep.loader import Loader
     from truestep.timer import Timer
@@ -15,7 +22,7 @@ __all__ = ["Loader", "Timer", "profile"]
 _HOMES = {"Loader": "truestep.loader", "Timer": "truestep.timer", "profile": "truestep.capture.profile"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _HOMES:
         raise AttributeError(f"module 'truestep' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
@@ -25,6 +32,6 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: "Any") -> None:
     """`%load_ext truestep` adds the `%%truestep` cell magic."""
     import_module("truestep.notebook").register(shell)

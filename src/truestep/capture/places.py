@@ -64,9 +64,8 @@ class Places:
         return stack
 
     def frame(self, code: CodeType, line: int | None) -> Frame:
-        self.code.read(code.co_filename)
         name = getattr(code, "co_qualname", code.co_name)
-        return Frame(self.code.name_of(code.co_filename), line or code.co_firstlineno, name)
+        return Frame(self.code.read(code), line or code.co_firstlineno, name)
 
     def intern(self, frames: tuple[Frame, ...]) -> int:
         if frames not in self._by_frames:

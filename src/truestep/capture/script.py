@@ -24,7 +24,9 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 
 from truestep.capture.ending import exit_as_python_would, exit_status, join_threads, show_ending
+from truestep.capture.texts import texts
 from truestep.errors import InputError
+from truestep.own_imports import yield_to_program
 
 __all__ = ["Target", "exit_as_python_would", "exit_status", "join_threads", "run_script", "show_ending"]
 
@@ -80,17 +82,24 @@ def run_script(target: Target) -> BaseException | None:
     try:
         # The interpreter itself calls this private function of runpy's, whose frames are in tracebacks.
         if target.module:
-            _unshadow(_set_first_path(os.getcwd()))
+            _use_path(os.getcwd())
             runpy._run_module_as_main(target.name)  # type: ignore[attr-defined]
         elif pkgutil.get_importer(path):
-            _unshadow(_set_first_path(path, even_if_safe=True))
+            _use_path(path, even_if_safe=True)
             runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
         else:
-            _unshadow(_set_first_path(os.path.dirname(os.path.realpath(path))))
+            _use_path(os.path.dirname(os.path.realpath(path)))
             exec(_load(path, main), vars(main))
     except BaseException as error:
         return error
     return None
+
+
+def find_package(name: str) -> list[str]:
+    """The real paths of a top-level package's folders, or of a module's file. Nothing is imported."""
+    spec = _find(name, None)
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+    return [os.path.realpath(place) for place in places if place]
 
 
 def _absolute(path: str) -> str:
@@ -106,39 +115,20 @@ def _interpreter_command() -> list[str]:
     return command[:-1] if command[-1:] in (["-m"], ["-c"]) else command
 
 
-def _set_first_path(entry: str, even_if_safe: bool = False) -> str | None:
+def _set_first_path(entry: str, even_if_safe: bool = False) -> None:
     """Put `entry` where Python put truestep's own folder. With -I or -P it put none."""
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[:1] = [entry]
     elif even_if_safe:
         sys.path.insert(0, entry)
-    else:
-        return None
-    return entry
 
 
-def _unshadow(folder: str | None) -> None:
-    """Forget modules that only truestep imported, where the script has its own of the same name."""
-    finder = folder and pkgutil.get_importer(folder)
-    if not finder:
-        return
+def _use_path(entry: str, even_if_safe: bool = False) -> None:
+    """Where the script has its own module of the same name as one that truestep imported, it gets its own."""
+    _set_first_path(entry, even_if_safe)
     names = list(sys.modules)
     preloaded = names.index("site") + 1 if "site" in names else 0
-    for name in names[preloaded:]:
-        if "." in name or name in ("__main__", "truestep"):
-            continue
-        spec = finder.find_spec(name)
-        if spec is None or spec.origin is None:
-            continue
-        loaded = getattr(sys.modules.get(name), "__spec__", None)
-        if (
-            loaded
-            and loaded.has_location
-            and os.path.realpath(loaded.origin) != os.path.realpath(spec.origin)
-        ):
-            for shadowed in names:
-                if shadowed.partition(".")[0] == name:
-                    del sys.modules[shadowed]
+    yield_to_program(name for name in names[preloaded:] if "." not in name)
 
 
 def _load(path: str, main: ModuleType) -> CodeType:
@@ -147,6 +137,7 @@ def _load(path: str, main: ModuleType) -> CodeType:
     vars(main).update(__file__=path, __cached__=None)
     if not path.endswith(".pyc") and not content.startswith(importlib.util.MAGIC_NUMBER):
         main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+        texts.loaded(path, content)
         return compile(content, path, "exec", dont_inherit=True)
     main.__loader__ = importlib.machinery.SourcelessFileLoader("__main__", path)
     if not content.startswith(importlib.util.MAGIC_NUMBER):
@@ -179,6 +170,8 @@ def _check_module(name: str) -> None:
 
 
 def _find(name: str, folders: Sequence[str] | None) -> ModuleSpec | None:
+    # Without a path, the search would count as truestep's own, and pass over the user's folders.
+    folders = sys.path if folders is None else folders
     specs = (finder.find_spec(name, folders) for finder in sys.meta_path if hasattr(finder, "find_spec"))
     return next(filter(None, specs), None)
 

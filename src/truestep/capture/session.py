@@ -13,7 +13,7 @@ from time import perf_counter_ns
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from truestep import __version__
+from truestep import __version__, own_imports
 from truestep.capture.circumstances import (
     in_fetch,
     in_finalizer,
@@ -92,6 +92,7 @@ class Session:
         self._thread = threading.get_ident()
         hidden_handlers.defer_with(self.defer)
         self._imports.install()
+        self._places.code.watch(self.warn)
         self._save()
         if reason := self._sampler.start(self._give_up_signal):
             self._stop_sampling(reason)
@@ -166,6 +167,7 @@ class Session:
                 self._stop()
         return result
 
+    @own_imports.apart
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         was_busy, self._busy = self._busy, True
         try:
@@ -179,6 +181,8 @@ class Session:
             else:
                 self._fail(error)
         finally:
+            if own_imports.scopes:
+                own_imports.leave()
             self._busy = was_busy
             if self._deferred and not was_busy and not in_finalizer():
                 self._run_deferred()
@@ -354,6 +358,7 @@ class Session:
     def _unhook(self) -> None:
         hidden_handlers.defer_with(None)
         self._imports.remove()
+        self._places.code.stop_watching()
         if self._watch:
             self._watch.patches.remove()
 

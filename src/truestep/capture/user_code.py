@@ -1,18 +1,22 @@
 """Which files are the user's, what they are called, and where their loops are."""
 
 import ast
+import io
 import linecache
 import os
 import site
 import sys
 import sysconfig
+import tokenize
 import warnings
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import CodeType
 from typing import NamedTuple
 
 from truestep.capture.cells import cell_name
+from truestep.capture.texts import texts
 from truestep.trace.timeline import Frame
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -20,6 +24,7 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 # Libraries that people also install from a source checkout.
 _LIBRARIES = ("torch", "torchvision", "numpy")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_MOST_CODE = 20_000
 
 
 class Statement(NamedTuple):
@@ -47,6 +52,11 @@ class UserCode:
         # By `co_filename`: what the report calls the file, or "" for a library's.
         self.names: dict[str, str] = dict.fromkeys(foreign, "")
         self._loops: dict[str, list[tuple[int, int, Statement | None]]] = {}
+        self._read: dict[int, tuple[str, CodeType]] = {}  # by id; held, so that no other code takes the id
+        # By a file's name: the name of each text that ran (None: an unknown one), and the first text.
+        self._versions: dict[str, dict[bytes | None, str]] = {}
+        self._files: dict[str, tuple[str, bytes | None]] = {}
+        self._warn: Callable[[str], None] = lambda _message: None
         paths = sysconfig.get_paths()
         folders = [paths["stdlib"], paths["platstdlib"], paths["scripts"], site.getusersitepackages()]
         self._libraries = [_PACKAGE, *(Path(folder).resolve() for folder in folders)]
@@ -57,12 +67,54 @@ class UserCode:
             name = self.names[filename] = self._name(filename)
         return name
 
-    def read(self, filename: str) -> None:
-        """Keep a file's text, which may be edited or gone by the time of the report."""
+    def watch(self, warn: Callable[[str], None]) -> None:
+        """From now on, keep the text of the user's files as Python loads them."""
+        self._warn = warn
+        libraries = tuple(os.path.join(folder, "") for folder in self._libraries)
+
+        def may_be_ours(path: str) -> bool:
+            """Quicker than `name_of`, as it is asked of thousands of modules."""
+            is_library = path.startswith(libraries) or any(part in path for part in _LIBRARY_FOLDERS)
+            return not is_library or path.startswith(self.own)
+
+        texts.watch(may_be_ours)
+
+    def stop_watching(self) -> None:
+        texts.stop_watching()
+        for name, (filename, text) in list(self._files.items()):
+            is_pipe = os.path.exists(filename) and not os.path.isfile(filename)
+            if len(self._versions[name]) == 1 and text and not is_pipe and texts.on_disk(filename) != text:
+                self._warn(f"{name} changed after Python had loaded it. Its lines are shown as they ran.")
+
+    def read(self, code: CodeType) -> str:
+        """Keep the text that `code` was compiled from, and give the name by which `sources` holds it."""
+        known = self._read.get(id(code))
+        if known is None:
+            if len(self._read) >= _MOST_CODE:
+                self._read.clear()
+            known = self._read[id(code)] = self._version_of(code), code
+        return known[0]
+
+    def _version_of(self, code: CodeType) -> str:
+        filename = code.co_filename
         name = self.name_of(filename)
-        if name not in self.sources:
-            lines = linecache.getlines(filename)
-            self.sources[name] = [encodable(line.rstrip("\r\n")) for line in lines]
+        is_file = not filename.startswith("<") and cell_name(filename) is None
+        candidates = texts.candidates(code) if is_file else None
+        if candidates is None:
+            if name not in self.sources:
+                self.sources[name] = [encodable(line.rstrip("\r\n")) for line in linecache.getlines(filename)]
+            return name
+        versions = self._versions.setdefault(name, {})
+        text = next((each for each in candidates if each in versions), candidates[0] if candidates else None)
+        if text not in versions:
+            versions[text] = version = f"{name} ({len(versions) + 1})" if versions else name
+            self.sources[version] = _lines(text or b"")
+            self._files.setdefault(name, (filename, text))
+            if text is None:
+                self._warn(f"{name} changed after Python had loaded it, so its text cannot be shown.")
+            elif version != name:
+                self._warn(f'{name} changed and was loaded again. Further versions are called "{name} (N)".')
+        return versions[text]
 
     def loops_around(self, name: str, line: int) -> list[Statement]:
         """The loops that hold a line within its own function, outermost first."""
@@ -97,6 +149,15 @@ class UserCode:
 def encodable(text: str) -> str:
     """File names that are not valid UTF-8 reach Python with lone surrogates, which JSON cannot hold."""
     return text.encode("utf-8", "replace").decode()
+
+
+def _lines(text: bytes) -> list[str]:
+    """As Python numbers them: a form feed ends no line."""
+    try:
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(text).readline)
+        return [encodable(line.rstrip("\n")) for line in io.TextIOWrapper(io.BytesIO(text), encoding)]
+    except (SyntaxError, ValueError):
+        return []
 
 
 def _blocks(name: str, lines: list[str]) -> list[tuple[int, int, Statement | None]]:

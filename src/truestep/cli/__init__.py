@@ -12,16 +12,31 @@ from truestep.cli.demo import demo
 from truestep.cli.report import report
 from truestep.cli.run import run
 from truestep.errors import InputError
+from truestep.own_imports import Apart
 
 
 @click.group(commands=[run, report, compare, demo], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="truestep")
-def truestep() -> None:
+# DeepSpeed and torch.distributed.launch put one of these first. It is meant for the script.
+@click.option("--local_rank", "old_spelling", hidden=True)
+@click.option("--local-rank", "new_spelling", hidden=True)
+@click.pass_context
+def truestep(context: click.Context, old_spelling: str | None, new_spelling: str | None) -> None:
     """Find the line that really slows a PyTorch loop."""
+    given = {"--local_rank": old_spelling, "--local-rank": new_spelling}
+    context.obj = [f"{option}={value}" for option, value in given.items() if value is not None]
 
 
 def main() -> NoReturn:
     """A command returns its exit code, or a function that exits."""
+    with Apart():
+        outcome = _command()
+    if callable(outcome):
+        outcome()
+    sys.exit(outcome)
+
+
+def _command() -> int | Callable[[], NoReturn] | None:
     try:
         outcome: int | Callable[[], NoReturn] | None = truestep.main(
             prog_name="truestep", standalone_mode=False
@@ -34,6 +49,4 @@ def main() -> NoReturn:
         sys.exit(2)
     except click.Abort:
         sys.exit(130)
-    if callable(outcome):
-        outcome()
-    sys.exit(outcome)
+    return outcome

@@ -13,6 +13,7 @@ from truestep.cli.outputs import write_report, write_text
 from truestep.cli.recorder import Recorder
 from truestep.cli.run_folder import PAGE, PERFETTO
 from truestep.errors import InputError
+from truestep.own_imports import Apart
 from truestep.ranks.launch import Launch, is_running
 from truestep.ranks.parts import find_job, part_folders, read_note
 
@@ -39,7 +40,7 @@ class Closing:
     def __call__(self, hurried: bool) -> None:
         with contextlib.suppress(Exception):
             sys.stdout.flush()
-        with contextlib.suppress(OSError), _stderr() as stderr:
+        with Apart(), contextlib.suppress(OSError), _stderr() as stderr:
             try:
                 self._close(hurried, stderr)
             except InputError as error:

@@ -1,7 +1,6 @@
 """A script under `truestep run`: record it, and report however it ends."""
 
 import contextlib
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -10,14 +9,21 @@ from typing import NoReturn
 
 import msgspec
 
-from truestep.capture.script import Target, exit_as_python_would, join_threads, run_script, show_ending
+from truestep.capture.script import (
+    Target,
+    exit_as_python_would,
+    find_package,
+    join_threads,
+    run_script,
+    show_ending,
+)
 from truestep.capture.signals import hidden_handlers
 from truestep.cli.closing import Closing, Outputs
+from truestep.cli.programs import entry_point_of
 from truestep.cli.recorder import Plan, Recorder, child_recorder
-from truestep.cli.run_folder import make_rank_folder, make_run_folder
+from truestep.cli.run_folder import make_rank_folder, make_run_folder, note_of
 from truestep.errors import InputError
 from truestep.ranks.launch import launch_of
-from truestep.ranks.parts import Note
 
 
 def recorder_for(
@@ -27,13 +33,13 @@ def recorder_for(
         title=str(target),
         start=os.getcwd(),
         own=_own_code(target),
-        foreign=_launchers(),
+        foreign=_launchers() + _stub(target),
         steps=steps,
         seconds=seconds,
         windowed=windowed,
     )
     if launch := launch_of(os.environ):
-        note = Note(rank=launch.rank, world_size=launch.world_size, launch=launch.key, agent=launch.agent)
+        note = note_of(launch)
         # Some launchers start one process on each machine, which then starts that machine's ranks.
         follows = "LOCAL_RANK" not in os.environ
         recorder = Recorder(plan, make_rank_folder(outputs.folder, target.name, launch), note, follows)
@@ -73,13 +79,17 @@ def run_recorded(target: Target, recorder: Recorder) -> NoReturn:
 
 def _own_code(target: Target) -> list[str]:
     """What the user asked to run is theirs, even if it is installed."""
-    if not target.module:
+    module = target.name if target.module else entry_point_of(target.name)
+    if module is None:
         return [os.path.realpath(target.name)]
-    with contextlib.suppress(ImportError, ValueError):
-        spec = importlib.util.find_spec(target.name.partition(".")[0])
-        if spec and spec.name not in ("torch", "truestep", *sys.stdlib_module_names):
-            return [os.path.realpath(p) for p in spec.submodule_search_locations or [spec.origin or ""] if p]
-    return []
+    package = module.partition(".")[0]
+    return [] if package in ("torch", "truestep", *sys.stdlib_module_names) else find_package(package)
+
+
+def _stub(target: Target) -> list[str]:
+    """The few lines of an installed command were written by its installer."""
+    is_command = not target.module and entry_point_of(target.name)
+    return [os.path.join(os.getcwd(), target.name)] if is_command else []
 
 
 def _launchers() -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -10,8 +11,6 @@ import click
 
 from truestep.cli.outputs import html_option, json_option
 from truestep.errors import InputError
-
-_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 
 # Everything after the script or the module is the script's own, options too.
@@ -48,15 +47,27 @@ def run(
     """Run a script unchanged, and say where its time goes."""
     from truestep.capture.script import Target
     from truestep.cli.closing import Outputs
+    from truestep.cli.programs import resolve
     from truestep.cli.recorded import recorder_for, relaunched_recorder, run_recorded
 
-    if (script if module else Path(script).name) in _LAUNCHERS:
-        raise InputError("put the launcher first: torchrun [ITS OPTIONS] -m truestep run [OPTIONS] SCRIPT")
     if seconds and math.isnan(seconds):
         raise InputError("--seconds takes a number, not nan")
-    target = Target(script, args, module)
+    context = click.get_current_context()
+    target = resolve(Target(script, (*(context.obj or ()), *args), module), _options_given(context))
     target.check()
     if part_of:
         return partial(run_recorded, target, relaunched_recorder(part_of))
     outputs = Outputs(out, json_file, html_file)
     return partial(run_recorded, target, recorder_for(target, steps, seconds, not no_windows, outputs))
+
+
+def _options_given(context: click.Context) -> list[str]:
+    """Those that apply to whatever is run, spelled out again."""
+    words = []
+    for option in context.command.params:
+        value = context.params.get(option.name or "")
+        if isinstance(option, click.Option) and value and option.name != "module":
+            with suppress(OSError, ValueError):
+                value = value.relative_to(Path.cwd()) if isinstance(value, Path) else value
+            words += [option.opts[0]] if option.is_flag else [option.opts[0], str(value)]
+    return words

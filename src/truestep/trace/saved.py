@@ -93,7 +93,14 @@ def with_workers(folder: Path, recording: Recording) -> SavedRun:
                 workers.append(worker)
             except (OSError, msgspec.DecodeError, Damaged, RecursionError):
                 recording.warnings.append(f"The record of a worker, {path.name}, could not be read.")
-    return SavedRun(folder, recording, workers)
+    run = SavedRun(folder, recording, workers)
+    shown = run.sources
+    changed = {name for each in workers for name, text in each.sources.items() if text != shown[name]}
+    for name in sorted(changed):
+        recording.warnings.append(
+            f"{name} changed during the run. Some workers ran another text of it than the one that is shown."
+        )
+    return run
 
 
 def _read(path: Path) -> bytes:
