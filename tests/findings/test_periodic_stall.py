@@ -36,9 +36,19 @@ def test_the_gain_is_that_of_saving_ten_times_less_often(tmp_path):
         ("path)", "path)\n        os.replace(path, final)", "train"),
         ("path)", "path)\n        actor.load_state_dict(torch.load(path))", "train"),
         ("path)", "buffer)\n        buffer = io.BytesIO()", "train"),
+        ("path)", "path)\nmodel.load_state_dict(torch.load(path))", "train"),
+        ("step % 20 == 19", "loss < best", "train"),
         ("model.state_dict()", "advance(model)", "train"),
     ],
-    ids=["a program's output", "moved", "read back", "not a file", "work in its arguments"],
+    ids=[
+        "a program's output",
+        "moved",
+        "read back",
+        "not a file",
+        "read at the end",
+        "the best so far",
+        "work in its arguments",
+    ],
 )
 def test_a_save_that_something_may_need_is_named_but_not_thinned_out(tmp_path, old, new, kind):
     report = simulated(tmp_path, SAVING.replace(old, new), saving(100), 400, kind=kind, device=False)

@@ -1,8 +1,11 @@
 """worker-count, worker-restart and thread-oversubscription."""
 
+import sys
+
 import pytest
 
 from tests.findings.device.helpers import code_of, found, only
+from tests.findings.harm import is_sketch
 from tests.findings.reading import WIDE, applied, reported
 from tests.running import record
 
@@ -59,6 +62,37 @@ def test_workers_that_cost_more_than_they_save_are_dropped(tmp_path):
     finding = only(recorded.report, "worker-count")
     assert code_of(finding) == "loader = DataLoader(columns, batch_size=2)"
     assert finding.saves > 0.2
+
+
+def test_options_that_are_unpacked_into_the_call_are_overridden_and_not_repeated(tmp_path):
+    body = EPOCHS.format(more=", **options").replace("num_workers=1, ", "")
+    recorded = record(tmp_path, f"options = dict(num_workers=1, persistent_workers=False){body}")
+    loader = applied(only(recorded.report, "worker-restart"), recorded.variables)["loader"]
+    assert (loader.num_workers, loader.persistent_workers) == (1, True)
+
+
+def test_a_call_in_another_file_is_only_a_guess_at_where_the_loader_was_made(tmp_path, monkeypatch):
+    maker = """
+import time
+from torch.utils.data import DataLoader
+def unused(data):
+    loader = DataLoader(data, batch_size=4, num_workers=1)
+def make(data, kind=DataLoader):
+    return kind(data, batch_size=4, num_workers=1, worker_init_fn=lambda _: time.sleep(0.1))
+def each(loader):
+    yield from loader
+"""
+    (tmp_path / "loader_maker.py").write_text(maker, encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "loader_maker", raising=False)
+    body = """
+    from loader_maker import each, make
+    loader = make(table(12))
+    for _ in range(6):
+        for batch in each(loader):
+            learn(x, y)
+    """
+    assert is_sketch(only(record(tmp_path, body).report, "worker-restart"))
 
 
 def test_workers_started_for_each_short_epoch_are_kept(tmp_path):

@@ -18,7 +18,7 @@ def coverage_of(evidence: Evidence) -> tuple[list[str], list[str]]:
     fetches = fetching_of(evidence) if account else any(window.fetches for window in windows)
     checks = {
         "data loading": fetches,
-        "Python around the model": account and windows and account.timing.timed,
+        "Python around the model": account and windows and account.timing.timed and account.record.last_line,
         "stalls and slowdowns": sampled,
         "GPU waits, copies and launches": waits,
         "needless gradients": windows and not ledger.incomplete and not _trains(evidence),

@@ -7,13 +7,11 @@ from truestep.findings.detail.statements import calls_in
 from truestep.findings.evidence import Evidence
 from truestep.findings.host.spots import Spot
 
-AT_MOST = "The gain is all of its time, so it is the most that a change can save."
 QUICKER = "The rest of the program may depend on this work, so look for a quicker way to the same result."
 # By the library function that it calls.
 _HINTS = {
     "copy.deepcopy": "Where only a model's weights are needed, copying its `state_dict()` is quicker.",
     "random.sample": "Picking from a `deque` takes longer the longer it is. From a list it does not.",
-    "time.sleep": "The program only sleeps here.",
     "pandas.": "pandas builds objects for each lookup. Arrays and plain lists are far quicker to index.",
     "numpy.load": 'With `mmap_mode="r"`, `np.load` reads only the parts of a `.npy` file that are used.',
     "torch._tensor.__format__": "A number is far quicker to turn into text than a tensor.",
@@ -25,6 +23,8 @@ _TOOLS = {"torch", "torchvision", "numpy", "scipy", "pandas", "sklearn", "matplo
 
 def cheaper(evidence: Evidence, spot: Spot, entry: str) -> str:
     names = [entry, *(imported(evidence, spot.frame.file, call.func) for call in calls_in(spot.code))]
+    if "time.sleep" in names:
+        return "The program only sleeps here. See whether what it waits for can be ready sooner."
     hints = (hint for start, hint in _HINTS.items() if any(name.startswith(start) for name in names))
     return " ".join([QUICKER, *list(hints)[:1]])
 

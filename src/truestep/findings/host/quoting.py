@@ -63,4 +63,6 @@ def library_name(entry: str) -> str:
     package, function = entry.partition(".")[0], entry.rpartition(".")[2]
     if package == "PIL":
         return entry
+    if "tensorboard" in entry:
+        return f"SummaryWriter.{function}"
     return package if function.startswith("_") or function == "wrapper" else f"{package}.{function}"

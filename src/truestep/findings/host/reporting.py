@@ -3,13 +3,14 @@
 import ast
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import dropwhile
 from typing import Literal
 
 from truestep.findings.detail.names import imported, own_nodes
 from truestep.findings.detail.phrases import with_code
-from truestep.findings.detail.statements import called, calls_in, is_alone, quoted, tree_of
+from truestep.findings.detail.statements import called, calls_in, holds, is_alone, quoted, tree_of
 from truestep.findings.evidence import Evidence
-from truestep.findings.host.spots import Loop, Spot
+from truestep.findings.host.spots import Loop, Spot, path_to
 
 RARER = 10
 
@@ -107,7 +108,9 @@ def less_often(evidence: Evidence, spot: Spot, loop: Loop | None) -> str | None:
             f"Have the trainer do it {RARER} times less often: see `save_steps` and `logging_steps` in "
             "Transformers, or `every_n_epochs` and `log_every_n_steps` in Lightning."
         )
-    if kind == "save" and not (_trains(evidence) and _is_left_on_disk(evidence, spot)):
+    if kind == "save" and not (
+        _trains(evidence) and _is_routine(evidence, spot) and _is_left_on_disk(evidence, spot)
+    ):
         return None
     text = f"It only {kind}s. Do that {RARER} times less often, which is what the gain assumes"
     text += ", and once more at the end." if kind == "save" else "."
@@ -117,8 +120,19 @@ def less_often(evidence: Evidence, spot: Spot, loop: Loop | None) -> str | None:
     return with_code(text, *code) if code else text
 
 
+def _is_routine(evidence: Evidence, spot: Spot) -> bool:
+    """Whether only a count decides when it runs. A save of the best model so far is needed each time."""
+    path = [node for frame in evidence.frames(min(spot.stacks)) for node in path_to(evidence, frame)]
+    inside = dropwhile(lambda node: not isinstance(node, Loop), path)
+    return all(
+        any(isinstance(each, ast.Mod | ast.Eq) for each in ast.walk(node.test))
+        for node in inside
+        if isinstance(node, ast.If)
+    )
+
+
 def _is_left_on_disk(evidence: Evidence, spot: Spot) -> bool:
-    """Whether it goes to a file that no loop reads back, and that nothing beside it moves or sends on."""
+    """Whether it goes to a file that is not read back, and that nothing beside it moves or sends on."""
     file = spot.frame.file
     tree = tree_of(evidence, file)
     if _matches((imported(evidence, file, call.func) for call in calls_in(tree)), ["io.*IO"]):
@@ -128,7 +142,11 @@ def _is_left_on_disk(evidence: Evidence, spot: Spot) -> bool:
     names = {imported(evidence, file, call.func) for node in near for call in calls_in(node)}
     if _matches(names, ("os.replace", "os.rename", "os.remove", "os.*link", "shutil.*", "subprocess.*")):
         return False
-    return not _matches({imported(evidence, file, c.func) for n in loops for c in calls_in(n)}, _READS_BACK)
+    start = min([spot.frame.line, *(loop.lineno for loop in loops if holds(loop, spot.frame.line))])
+    later = [
+        call for call in calls_in(tree) if call.lineno >= start or any(holds(n, call.lineno) for n in loops)
+    ]
+    return not _matches({imported(evidence, file, call.func) for call in later}, _READS_BACK)
 
 
 def _guarded(evidence: Evidence, spot: Spot, loop: Loop | None) -> list[str]:

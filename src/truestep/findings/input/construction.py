@@ -42,6 +42,10 @@ class Construction:
     def code(self, function: str = "DataLoader", /, **changes: str | None) -> str:
         """An option that is changed to None is left out."""
         options = {name: value for name, value in (self.options | changes).items() if value is not None}
+        # What is unpacked into the call may hold the same options.
+        if "**" in options and (given := [name for name in WORKER_OPTIONS if changes.get(name)]):
+            pairs = ", ".join(f'"{name}": {options.pop(name)}' for name in given)
+            options["**"] = f"**{{{options['**']}, {pairs}}}"
         arguments = [
             options.pop("dataset"),
             *(value if name == "**" else f"{name}={value}" for name, value in options.items()),
@@ -78,6 +82,11 @@ def construction_of(fetching: Fetching) -> Construction:
     }
     where, path = line_name(frame, fetching.frame), path_to(evidence, frame)
     in_loop = any(isinstance(node, Loop) for node in path[:-1])
+    # Nothing records where a loader was made. A call in another file may be one that never ran.
+    if frame.file != getattr(fetching.account.record.frame, "file", None):
+        return Construction(
+            f"where it is made, which may be {where}", "loader = ", options, frame, False, in_loop
+        )
     if getattr(statement, "value", None) is call:
         lead = "return " if isinstance(statement, ast.Return) else f"{_target(statement) or 'loader'} = "
         return Construction(f"in place of {where}", lead, options, frame, in_loop=in_loop)
@@ -117,7 +126,8 @@ def _can_move(call: ast.Call, statement: ast.stmt) -> bool:
     """Whether its arguments are all spelled out, and mean the same outside the statement."""
     scopes = (node for node in ast.walk(head_of(statement) or statement) if isinstance(node, _SCOPES))
     enclosed = any(call in calls_in(scope) for scope in scopes)
-    return not enclosed and not any(isinstance(each, ast.Starred) for each in call.args)
+    unpacked = sum(each.arg is None for each in call.keywords)
+    return not enclosed and unpacked < 2 and not any(isinstance(each, ast.Starred) for each in call.args)
 
 
 def _target(statement: ast.stmt) -> str | None:

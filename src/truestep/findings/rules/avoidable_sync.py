@@ -135,7 +135,11 @@ def _proposal(evidence: Evidence, groups: Sequence[_Group], more: str) -> Propos
         f"host prepares what comes next.{more}"
     )
     changes = [unblocked(evidence, group[0], _times(group, steps)) for group in groups]
-    fix = " ".join(dict.fromkeys(change.advice for change in changes))
+    advice = {change.advice: group for change, group in zip(changes, groups, strict=True)}
+    fix = " ".join(
+        f"For {_names(evidence, groups[0], [group])}: {text}" if len(advice) > 1 else text
+        for text, group in advice.items()
+    )
     exact = all(change.exact for change in changes)
     if code := list(dict.fromkeys("\n".join(change.code) for change in changes if change.code)):
         fix = (with_code if all(change.exact for change in changes if change.code) else sketch)(fix, *code)

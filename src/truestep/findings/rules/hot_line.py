@@ -8,7 +8,7 @@ from truestep.attribution.ledger import BACKWARD, Charge
 from truestep.findings.detail.phrases import cost
 from truestep.findings.detail.statements import loop_frame
 from truestep.findings.evidence import Evidence
-from truestep.findings.host.cheaper import AT_MOST, QUICKER, cheaper, closed_fix, is_closed
+from truestep.findings.host.cheaper import QUICKER, cheaper, closed_fix, is_closed
 from truestep.findings.host.joins import joined_once
 from truestep.findings.host.quoting import library_name, line_list, names_in, step_loop
 from truestep.findings.host.reporting import RARER, less_often
@@ -102,9 +102,7 @@ def _proposal(evidence: Evidence, group: list[Spot], ms: float) -> Proposal:
         proposal.gain_unknown = first.share_in(is_closed) > 0.5
         joined = joined_once(evidence, first)
         proposal.fix = joined or (
-            closed_fix(first.entry)
-            if proposal.gain_unknown
-            else f"{cheaper(evidence, first, first.entry)} {AT_MOST}"
+            closed_fix(first.entry) if proposal.gain_unknown else cheaper(evidence, first, first.entry)
         )
         proposal.at_most = True
     return proposal
@@ -126,7 +124,7 @@ def _evaluations(evidence: Evidence) -> Iterator[Proposal]:
             continue
         if evidence.named.isdisjoint(lines) and not _feeds_maths(evidence, caller):
             why = f"This line runs a model whose result goes into no loss, for {cost(evidence, ms)}."
-            fix = f"{QUICKER} {AT_MOST}"
+            fix = QUICKER
             cut = Cut(_without(stacks), stalls=True)
             yield Proposal("hot-line", caller, why, fix, cut, at_most=True, covers=lines)
 

@@ -10,7 +10,7 @@ from truestep.attribution.whole_run.timing import mean_ms
 from truestep.findings.detail.phrases import cost, duration
 from truestep.findings.evidence import Evidence
 from truestep.findings.host.between import between_passes
-from truestep.findings.host.cheaper import AT_MOST, cheaper, closed_fix, is_closed
+from truestep.findings.host.cheaper import cheaper, closed_fix, is_closed
 from truestep.findings.host.quoting import library_name, step_loop
 from truestep.findings.host.reporting import RARER, less_often, spot_kind
 from truestep.findings.host.spots import Loop, Spot, leaving, lines_of, path_to, spots_of
@@ -104,7 +104,7 @@ def _proposal(evidence: Evidence, spot: Spot, entry: str, why: str, loop: Loop |
     if fix := less_often(evidence, spot, loop):
         return Proposal("periodic-stall", spot.frame, why, fix, Cut())
     closed = is_closed(entry)
-    fix = closed_fix(entry) if closed else f"{cheaper(evidence, spot, entry)} {AT_MOST}"
+    fix = closed_fix(entry) if closed else cheaper(evidence, spot, entry)
     return Proposal("periodic-stall", spot.frame, why, fix, Cut(), at_most=True, gain_unknown=closed)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from truestep.findings.detail.names import bound_by
 from truestep.findings.detail.phrases import duration
 from truestep.findings.evidence import Evidence
-from truestep.findings.host.cheaper import AT_MOST, QUICKER, cheaper
+from truestep.findings.host.cheaper import QUICKER, cheaper
 from truestep.findings.host.quoting import library_name, line_list, names_in
 from truestep.findings.host.spots import Spot
 from truestep.findings.host.vectorise import without_loop
@@ -87,7 +87,7 @@ def slow_reading(evidence: Evidence) -> Iterator[Proposal]:
         )
         why = f"The costliest part of fetching is {name}, in a library: {fetching.cost(ms)}.{idle(evidence)}"
         cut = fetching.cut(dict.fromkeys(pieces, 0.0))
-        yield Proposal("slow-dataset-line", fetching.frame, why, f"{QUICKER} {AT_MOST}", cut, at_most=True)
+        yield Proposal("slow-dataset-line", fetching.frame, why, QUICKER, cut, at_most=True)
 
 
 def _proposal(fetching: Fetching, group: list[Line]) -> Proposal:
@@ -109,7 +109,7 @@ def _proposal(fetching: Fetching, group: list[Line]) -> Proposal:
     if _ignores_index(first.spot):
         why += " Nothing on it depends on which sample is asked for."
     fix = without_loop(first.spot.inner_loops)
-    advice = fix or f"{cheaper(fetching.evidence, first.spot, first.entry)} {AT_MOST}"
+    advice = fix or cheaper(fetching.evidence, first.spot, first.entry)
     return Proposal("slow-dataset-line", first.frame, why, advice, cut, at_most=not fix, covers=covers)
 
 

@@ -11,7 +11,6 @@ from truestep.attribution.ledger import Charge
 from truestep.attribution.whole_run.timing import mean_ms
 from truestep.findings.detail.phrases import duration, sketch
 from truestep.findings.evidence import Evidence
-from truestep.findings.host.cheaper import AT_MOST
 from truestep.findings.host.joins import joined_once, joins
 from truestep.findings.host.spots import Spot, lines_of, spots_of
 from truestep.findings.proposal import Cut, Proposal
@@ -161,12 +160,15 @@ def _fix(evidence: Evidence, spot: Spot) -> str:
             "state = state.detach()",
         )
     if spot.maths:
+        decay = (
+            " On a CPU, numbers that decay towards zero also slow arithmetic down; "
+            "`torch.set_flush_denormal(True)`, just after the imports, rounds them to zero."
+        )
         return (
-            "Check whether its input grows, as a sequence does that is decoded without a cache. On a CPU, "
-            "numbers that decay towards zero also slow arithmetic down; `torch.set_flush_denormal(True)`, "
-            "just after the imports, rounds them to zero."
+            "Check whether it runs more often, or its input grows, as a sequence does that is decoded "
+            f"without a cache.{decay * (not evidence.on_device)}"
         )
     return (
         "It works on something that grows with each step. See whether the same result can be had from the "
-        f"new part alone, as with a running total. {AT_MOST}"
+        "new part alone, as with a running total."
     )

@@ -104,7 +104,10 @@ def _with_workers(fetching: Fetching, frame: Frame | None, why: str, count: int,
         fix = sketch(f"{advice}: the Trainer makes this loader.{doubt}", f"TrainingArguments(..., {options})")
     else:
         changes = {"num_workers": str(count)} | ({"persistent_workers": "True"} if keep else {})
-        code = made.code(**(changes if count else dict.fromkeys(WORKER_OPTIONS)))
+        # Options that are unpacked into the call cannot be left out, only set.
+        off = {"num_workers": "0", "persistent_workers": "False", "prefetch_factor": "None"}
+        none = dict.fromkeys(WORKER_OPTIONS) | (off if "**" in made.options else {})
+        code = made.code(**(changes if count else none))
         fix = made.fix(f"{advice}: make this loader {made.place}.{doubt}", code)
     return Proposal(
         "worker-count", frame, why, fix, cut, bool(doubt), goes_at=[made.frame], alternative=count > 0
