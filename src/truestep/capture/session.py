@@ -181,9 +181,9 @@ class Session:
             else:
                 self._fail(error)
         finally:
+            self._busy = was_busy
             if own_imports.scopes:
                 own_imports.leave()
-            self._busy = was_busy
             if self._deferred and not was_busy and not in_finalizer():
                 self._run_deferred()
 
