@@ -117,4 +117,4 @@ def test_host_work_gains_only_what_the_device_does_not_hide(tmp_path, device_ms,
 def test_a_healthy_loop_gets_no_finding(tmp_path, body):
     report = record(tmp_path, body, WIDE).report
     assert [(finding.id, finding.why) for finding in report.findings] == []
-    assert "No fault found" in str(Report(report))
+    assert "No known fault found" in str(Report(report))

@@ -27,7 +27,7 @@ def check_that_it_claims_nothing(report):
     assert not [finding for finding in data["findings"] if finding["saves"]]
     text = " ".join(render_text(report).split())
     assert "No verdict" in text and "ran on MPS, for which the profiler has no device records" in text
-    assert "No fault found" not in text
+    assert "No known fault found" not in text
 
 
 def test_a_run_on_mps_counts_its_steps_and_says_what_it_cannot_see(tmp_path, monkeypatch):

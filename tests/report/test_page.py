@@ -253,4 +253,4 @@ def test_reports_with_little_in_them_are_drawn(show):
     page = show(Report("gone.py", None, [idle], warnings=["Nothing finished."]))
     page.get_by_label("Log scale").check()
     assert "No verdict" in first_screen(page)
-    assert "No fault found" not in page.inner_text("body")
+    assert "No known fault found" not in page.inner_text("body")

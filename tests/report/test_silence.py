@@ -34,7 +34,7 @@ def test_the_terminal_the_page_and_the_json_say_the_same(tmp_path):
     for text in (render_text(report), html.unescape(render_html(report))):
         text = " ".join(text.split())
         assert all(part in text for part in [coverage["time"], *coverage["checked"], *coverage["unseen"]])
-        assert "No fault found" in text and "nothing worth" not in text
+        assert "No known fault found" in text and "nothing worth" not in text
 
 
 def test_without_windows_nothing_is_said_of_a_gpu_and_no_gain_is_given(tmp_path):
@@ -52,6 +52,7 @@ def test_without_windows_nothing_is_said_of_a_gpu_and_no_gain_is_given(tmp_path)
     run.recording.loops[0].windows.clear()
     report = report_from_run(run)
     assert [each.saves for each in report.findings if each.saves is not None] == []
+    assert report.findings and all("may be a wait for the GPU" in each.why for each in report.findings)
     coverage = report.loops[0].coverage
     assert not any("GPU" in each for each in coverage.checked)
     assert "the GPU's work (it has no records)" in coverage.unseen

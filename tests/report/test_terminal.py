@@ -115,7 +115,7 @@ def test_a_gain_that_is_only_a_bound_says_so():
 def test_an_explanation_alone_is_no_fault():
     explanation = Finding("misplaced-wait", "train.py:14", 0, 0.0, "It only waits.", "Leave it.")
     text = words(made_up.report(findings=[explanation]))
-    assert "No fault found in loop 1. The time goes to train.py:7" in text
+    assert "No known fault found in loop 1. The time goes to train.py:7" in text
     assert "It only waits." in text
 
 
@@ -163,7 +163,7 @@ def test_an_unknown_verdict_neither_clears_nor_blames():
     assert "No verdict" in text
     assert "GPU busy at least 30%" in text
     assert "Warning: Kernels are missing." in text
-    assert "No fault found" not in text
+    assert "No known fault found" not in text
     assert "idle" not in text
 
 
@@ -171,7 +171,7 @@ def test_with_no_loop_it_says_so_and_shows_where_the_time_went():
     text = words(made_up.report(loops=[], findings=[]))
     assert "no steps to report" in text
     assert "5.2 s at train.py:1 `import torch`" in text
-    assert "No fault found" not in text
+    assert "No known fault found" not in text
 
 
 def test_operators_stand_in_where_no_line_is_known():

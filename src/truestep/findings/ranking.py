@@ -14,6 +14,7 @@ from truestep.trace.timeline import Frame
 
 # Two changes compete if together they gain this much less than their sum.
 _OVERLAP = 0.01
+_BLIND = " With no detailed window, this time may be a wait for the GPU, or hidden by its work."
 
 
 @dataclass(eq=False)
@@ -43,6 +44,7 @@ def judge(evidence: Evidence) -> list[Judged]:
     for each in kept:
         if each.proposal.gain_unknown or evidence.blind:
             each.saves = None
+        each.proposal.why += _BLIND * evidence.blind
     with _surviving(evidence, "The check for overlapping gains"):
         for first, second in combinations(kept, 2):
             if _shared(gains, first, second) > _OVERLAP:

@@ -298,7 +298,7 @@ def silence(report: Report, index: int) -> list[tuple[str, str]]:
     if any((each.saves or 0.0) >= _NOTABLE and not each.at_most for each in findings):
         return []
     named = any(not each.explains and each.saves != 0 for each in findings)
-    head = "Too little was seen to judge." if loop.verdict == "unknown" else "No fault found."
+    head = "Too little was seen to judge." if loop.verdict == "unknown" else "No known fault found."
     lines = [("No change is known to gain 5% or more." if named else head, takes(report, loop) or "")]
     if loop.coverage:
         lines.append(("Checked:", f"{'; '.join(loop.coverage.checked) or 'next to nothing'}."))

@@ -161,8 +161,8 @@ def _from_trace(evidence: Evidence) -> Iterator[Proposal]:
             f"{cost(evidence, fetches.ms)}.{idle(evidence)}"
         )
         fix = with_code(
-            f"Make batches while the model runs. The gain assumes {count} free cores, which a trace "
-            "does not show.",
+            f"Make batches while the model runs. The gain assumes {count} free cores, which a trace does not "
+            f"show.{COPIES} An IterableDataset must share its samples out among them.",
             f"loader = DataLoader(dataset, batch_size, num_workers={count})",
         )
         # On the CPU, workers would take cores from the model.
