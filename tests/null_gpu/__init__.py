@@ -17,7 +17,9 @@ def environment():
     return os.environ | {
         "LD_PRELOAD": f"{path} {preloaded}".strip(),
         "NULL_GPU_LIBRARY": path,
+        # Of cuDNN it has only the older interface, and no attention.
         "TORCH_CUDNN_V8_API_DISABLED": "1",
+        "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
     }
 

@@ -64,6 +64,20 @@ def test_the_profiler_sees_copies(tmp_path):
     assert download["name"] == "Memcpy DtoH (Device -> Pageable)"
 
 
+def test_attention_and_kernels_that_torch_compiles_itself_run(tmp_path):
+    rows = torch.empty(2, 4, 128, 64, dtype=torch.bfloat16, device="cuda")
+    attention = device_events(
+        tmp_path, lambda: torch.nn.functional.scaled_dot_product_attention(rows, rows, rows)
+    )
+    assert any("flash" in event["name"] for event in attention)
+    assert [event["name"] for event in device_events(tmp_path, rows.erfinv)] == ["null_jit_kernel"]
+
+
+def test_a_layer_that_it_lacks_is_refused():
+    with pytest.raises(RuntimeError, match="CUDNN_STATUS_NOT_SUPPORTED"):
+        torch.nn.LSTM(8, 8).cuda()(torch.empty(3, 2, 8, device="cuda"))
+
+
 def test_memory_runs_out():
     with pytest.raises(torch.cuda.OutOfMemoryError):
         torch.empty(17 << 30, dtype=torch.uint8, device="cuda")

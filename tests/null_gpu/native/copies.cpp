@@ -36,12 +36,14 @@ cudaError_t cudaMemcpy(void* target, const void* source, size_t bytes, cudaMemcp
   return copy(target, source, bytes, nullptr, call, true);
 }
 
-cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind, cudaStream_t handle) {
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind,
+                            cudaStream_t handle) {
   TRACE_CALL(cudaMemcpyAsync_v3020);
   return copy(target, source, bytes, handle, call);
 }
 
-cudaError_t cudaMemcpyPeerAsync(void* target, int, const void* source, int, size_t bytes, cudaStream_t handle) {
+cudaError_t cudaMemcpyPeerAsync(void* target, int, const void* source, int, size_t bytes,
+                                cudaStream_t handle) {
   TRACE_CALL(cudaMemcpyAsync_v3020);
   return copy(target, source, bytes, handle, call);
 }

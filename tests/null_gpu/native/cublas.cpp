@@ -1,5 +1,6 @@
 // Matrix products take their FLOPs' time, whatever their type.
-// cuBLAS's headers need the compiler's, so each function here declares only the leading arguments that it reads.
+// cuBLAS's headers need the compiler's, so each function here declares only the leading arguments that it
+// reads.
 #include <cmath>
 #include <cstdint>
 
@@ -8,7 +9,7 @@
 
 using namespace null_gpu;
 
-constexpr int EXECUTION_FAILED = 13;    // CUBLAS_STATUS_EXECUTION_FAILED
+constexpr int EXECUTION_FAILED = 13;   // CUBLAS_STATUS_EXECUTION_FAILED
 constexpr int LAYOUT_BATCH_COUNT = 5;  // CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT
 
 struct Handle {
@@ -59,10 +60,10 @@ GEMM(cublasSgemmEx)
 GEMM(cublasGemmEx)
 
 // The arguments that describe one operand come between the sizes and the batch.
-#define BATCHED_GEMM(name, ...)                                                                             \
-  int name(Handle* handle, int, int, int m, int n, int k, Unread, __VA_ARGS__, __VA_ARGS__, Unread, __VA_ARGS__, \
-           int batch) {                                                                                     \
-    return product(1.0 * m * n * k * batch, handle->stream);                                                \
+#define BATCHED_GEMM(name, ...)                                                                     \
+  int name(Handle* handle, int, int, int m, int n, int k, Unread, __VA_ARGS__, __VA_ARGS__, Unread, \
+           __VA_ARGS__, int batch) {                                                                \
+    return product(1.0 * m * n * k * batch, handle->stream);                                        \
   }
 BATCHED_GEMM(cublasSgemmStridedBatched, Unread, int, int64_t)
 BATCHED_GEMM(cublasDgemmStridedBatched, Unread, int, int64_t)
@@ -92,13 +93,14 @@ int cublasLtMatrixLayoutDestroy(Layout* layout) {
   return 0;
 }
 
-int cublasLtMatmulAlgoGetHeuristic(Unread, Unread, Unread, Unread, Unread, Unread, Unread, int, Unread, int* found) {
+int cublasLtMatmulAlgoGetHeuristic(Unread, Unread, Unread, Unread, Unread, Unread, Unread, int, Unread,
+                                   int* found) {
   return give(found, 1);
 }
 
 // The three matrices hold m*k, k*n and m*n elements.
-int cublasLtMatmul(Unread, Unread, Unread, Unread, Layout* a, Unread, Layout* b, Unread, Unread, Unread, Unread,
-                   Layout* result, Unread, Unread, size_t, cudaStream_t stream) {
+int cublasLtMatmul(Unread, Unread, Unread, Unread, Layout* a, Unread, Layout* b, Unread, Unread, Unread,
+                   Unread, Layout* result, Unread, Unread, size_t, cudaStream_t stream) {
   return product(std::sqrt(a->elements * b->elements * result->elements) * result->batch, stream);
 }
 

@@ -1,11 +1,12 @@
-// Convolutions, which take their FLOPs' time, and batch norm. This is cuDNN's older interface, which torch uses
-// under TORCH_CUDNN_V8_API_DISABLED=1. Each function declares only the leading arguments that it reads.
+// Convolutions, which take their FLOPs' time, and batch norm. This is cuDNN's older interface, which torch
+// uses under TORCH_CUDNN_V8_API_DISABLED=1. Each function declares only the leading arguments that it reads.
 #include "errors.h"
 #include "kernels.h"
 
 using namespace null_gpu;
 
 constexpr int EXECUTION_FAILED = 5000;  // CUDNN_STATUS_EXECUTION_FAILED
+constexpr int NOT_SUPPORTED = 3000;     // CUDNN_STATUS_NOT_SUPPORTED
 constexpr int BENCHMARK_TRIALS = 8;
 
 struct Handle {
@@ -62,16 +63,23 @@ int cudnnCreate(Handle** handle) { return give(handle, new Handle); }
 int cudnnSetStream(Handle* handle, cudaStream_t stream) { return give(&handle->stream, stream); }
 SUCCEEDS(cudnnDestroy)
 
-#define DESCRIPTOR(kind)                                                                        \
+#define DESCRIPTOR(kind)                                                                      \
   int cudnnCreate##kind##Descriptor(Descriptor** made) { return give(made, new Descriptor); } \
-  int cudnnDestroy##kind##Descriptor(Descriptor* made) {                                        \
-    delete made;                                                                                \
-    return 0;                                                                                   \
+  int cudnnDestroy##kind##Descriptor(Descriptor* made) {                                      \
+    delete made;                                                                              \
+    return 0;                                                                                 \
   }
 DESCRIPTOR(Tensor)
 DESCRIPTOR(Filter)
 DESCRIPTOR(Convolution)
 DESCRIPTOR(Activation)
+
+// Other layers are refused at their first call. The real cuDNN would take our handles for its own.
+int cudnnCreateDropoutDescriptor() { return NOT_SUPPORTED; }
+int cudnnCreateRNNDescriptor() { return NOT_SUPPORTED; }
+int cudnnCreateRNNDataDescriptor() { return NOT_SUPPORTED; }
+int cudnnCreateCTCLossDescriptor() { return NOT_SUPPORTED; }
+int cudnnCreateSpatialTransformerDescriptor() { return NOT_SUPPORTED; }
 
 int cudnnSetTensorNdDescriptor(Descriptor* tensor, int, int rank, const int* sizes) {
   return describe(tensor, rank, sizes);
@@ -85,24 +93,25 @@ SUCCEEDS(cudnnSetConvolutionNdDescriptor)
 SUCCEEDS(cudnnSetConvolutionGroupCount)
 SUCCEEDS(cudnnSetConvolutionMathType)
 
-#define ALGORITHMS(pass)                                                                                        \
-  int cudnnGetConvolution##pass##Algorithm_v7(Handle*, Unread, Unread, Unread, Unread, int, int* count,         \
-                                              Algorithm* algorithms) {                                          \
-    return choose(count, algorithms);                                                                           \
-  }                                                                                                             \
-  int cudnnFindConvolution##pass##AlgorithmEx(Handle* handle, Unread, Unread, Unread, Unread, Unread, Unread,   \
-                                              Unread, int, int* count, Algorithm* algorithms) {                 \
-    return benchmark(handle, count, algorithms);                                                                \
-  }                                                                                                             \
-  int cudnnGetConvolution##pass##WorkspaceSize(Handle*, Unread, Unread, Unread, Unread, int, size_t* bytes) { \
-    return give(bytes, 0);                                                                                      \
+#define ALGORITHMS(pass)                                                                                \
+  int cudnnGetConvolution##pass##Algorithm_v7(Handle*, Unread, Unread, Unread, Unread, int, int* count, \
+                                              Algorithm* algorithms) {                                  \
+    return choose(count, algorithms);                                                                   \
+  }                                                                                                     \
+  int cudnnFindConvolution##pass##AlgorithmEx(Handle* handle, Unread, Unread, Unread, Unread, Unread,   \
+                                              Unread, Unread, int, int* count, Algorithm* algorithms) { \
+    return benchmark(handle, count, algorithms);                                                        \
+  }                                                                                                     \
+  int cudnnGetConvolution##pass##WorkspaceSize(Handle*, Unread, Unread, Unread, Unread, int,            \
+                                               size_t* bytes) {                                         \
+    return give(bytes, 0);                                                                              \
   }
 ALGORITHMS(Forward)
 ALGORITHMS(BackwardData)
 ALGORITHMS(BackwardFilter)
 
-int cudnnConvolutionForward(Handle* handle, Unread, Unread, Unread, Descriptor* filters, Unread, Unread, int, Unread,
-                            size_t, Unread, Descriptor* output) {
+int cudnnConvolutionForward(Handle* handle, Unread, Unread, Unread, Descriptor* filters, Unread, Unread, int,
+                            Unread, size_t, Unread, Descriptor* output) {
   return convolve(handle, output, filters);
 }
 
@@ -110,22 +119,28 @@ int cudnnConvolutionBackwardData(Handle* handle, Unread, Descriptor* filters, Un
   return convolve(handle, output, filters);
 }
 
-int cudnnConvolutionBackwardFilter(Handle* handle, Unread, Unread, Unread, Descriptor* output, Unread, Unread, int,
-                                   Unread, size_t, Unread, Descriptor* filters) {
+int cudnnConvolutionBackwardFilter(Handle* handle, Unread, Unread, Unread, Descriptor* output, Unread, Unread,
+                                   int, Unread, size_t, Unread, Descriptor* filters) {
   return convolve(handle, output, filters);
 }
 
-int cudnnBatchNormalizationForwardTrainingEx(Handle* handle) { return run(handle, "null_batch_norm", 10 * US); }
-int cudnnBatchNormalizationForwardInference(Handle* handle) { return run(handle, "null_batch_norm", 10 * US); }
-int cudnnBatchNormalizationBackwardEx(Handle* handle) { return run(handle, "null_batch_norm_backward", 10 * US); }
+int cudnnBatchNormalizationForwardTrainingEx(Handle* handle) {
+  return run(handle, "null_batch_norm", 10 * US);
+}
+int cudnnBatchNormalizationForwardInference(Handle* handle) {
+  return run(handle, "null_batch_norm", 10 * US);
+}
+int cudnnBatchNormalizationBackwardEx(Handle* handle) {
+  return run(handle, "null_batch_norm_backward", 10 * US);
+}
 
-int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(Handle*, int, int, Unread, Unread, Unread, Unread, Unread,
-                                                             size_t* bytes) {
+int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(Handle*, int, int, Unread, Unread, Unread,
+                                                             Unread, Unread, size_t* bytes) {
   return give(bytes, 0);
 }
 
-int cudnnGetBatchNormalizationBackwardExWorkspaceSize(Handle*, int, int, Unread, Unread, Unread, Unread, Unread,
-                                                      Unread, Unread, size_t* bytes) {
+int cudnnGetBatchNormalizationBackwardExWorkspaceSize(Handle*, int, int, Unread, Unread, Unread, Unread,
+                                                      Unread, Unread, Unread, size_t* bytes) {
   return give(bytes, 0);
 }
 

@@ -1,4 +1,5 @@
-// Fourier transforms take the time of 5 n log2(n) FLOPs. Each function declares only the arguments that it reads.
+// Fourier transforms take the time of 5 n log2(n) FLOPs. Each function declares only the arguments that it
+// reads.
 #include <cmath>
 #include <map>
 
@@ -30,8 +31,8 @@ int cufftCreate(int* handle) {
   return give(handle, ++plans);
 }
 
-int cufftXtMakePlanMany(int handle, int rank, const int64_t* sizes, Unread, int64_t, int64_t, int, Unread, int64_t,
-                        int64_t, int, int64_t batch, size_t* workspace) {
+int cufftXtMakePlanMany(int handle, int rank, const int64_t* sizes, Unread, int64_t, int64_t, int, Unread,
+                        int64_t, int64_t, int, int64_t batch, size_t* workspace) {
   double points = 1;
   for (int axis = 0; axis < rank; axis++) points *= sizes[axis];
   plan(handle).flops = 5 * points * std::log2(points) * batch;
@@ -41,7 +42,8 @@ int cufftXtMakePlanMany(int handle, int rank, const int64_t* sizes, Unread, int6
 int cufftSetStream(int handle, cudaStream_t stream) { return give(&plan(handle).stream, stream); }
 
 int cufftXtExec(int handle) {
-  return launch("null_fft", 5 * US + time_for(plan(handle).flops), plan(handle).stream) ? EXECUTION_FAILED : 0;
+  return launch("null_fft", 5 * US + time_for(plan(handle).flops), plan(handle).stream) ? EXECUTION_FAILED
+                                                                                        : 0;
 }
 
 SUCCEEDS(cufftDestroy)

@@ -64,7 +64,8 @@ Call::~Call() {
 
 void trace_work(const Work& work, const Call& call, Time start, int device, int stream) {
   if (tracing_work)
-    keep({start, start + work.duration, call.correlation, CUPTI_RUNTIME_TRACE_CBID_INVALID, 0, work, device, stream});
+    keep({start, start + work.duration, call.correlation, CUPTI_RUNTIME_TRACE_CBID_INVALID, 0, work, device,
+          stream});
 }
 
 // Reads both clocks again if the thread was interrupted in between.

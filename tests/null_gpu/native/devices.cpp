@@ -81,7 +81,9 @@ cudaError_t cudaSetDevice(int device) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* device, int) { return give(device, properties()); }
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) { return give(value, attribute(which)); }
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
+  return give(value, attribute(which));
+}
 cudaError_t cudaDriverGetVersion(int* version) { return give(version, VERSION); }
 cudaError_t cudaRuntimeGetVersion(int* version) { return give(version, VERSION); }
 cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return give(can, 0); }

@@ -31,6 +31,9 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   return give(function, found ? found : reinterpret_cast<void*>(unsupported));
 }
 
+// NVRTC asks for this, to use the driver's cache.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return unsupported(); }
+
 SUCCEEDS(cuInit)
 SUCCEEDS(cuCtxSetCurrent)
 
@@ -52,7 +55,9 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 }
 
 CUresult cuModuleLoadData(CUmodule* module, const void*) { return answer(module, &any_module); }
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char*) { return answer(function, &any_function); }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char*) {
+  return answer(function, &any_function);
+}
 
 CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                         CUstream stream, void**, void**) {

@@ -23,7 +23,7 @@ cudaError_t give(Result* result, Value value) {
 }  // namespace null_gpu
 
 // A call with nothing to do, whatever its arguments. Success is 0 in every CUDA library.
-#define SUCCEEDS(name)            \
+#define SUCCEEDS(name)              \
   int succeeds_##name() asm(#name); \
   int succeeds_##name() { return 0; }
 

@@ -59,7 +59,8 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
   RETURN_IF_FAILED(sticky_fault());
-  if (!start->fires || !end->fires || start->device != end->device) return fail(cudaErrorInvalidResourceHandle);
+  if (!start->fires || !end->fires || start->device != end->device)
+    return fail(cudaErrorInvalidResourceHandle);
   if (std::max(start->fires, end->fires) > now()) return fail(cudaErrorNotReady);
   return give(ms, double(end->fires - start->fires) / MS);
 }

@@ -43,7 +43,8 @@ static thread_local Configuration pushed;
 
 using namespace null_gpu;
 
-cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3, void** arguments, size_t, cudaStream_t handle) {
+cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3, void** arguments, size_t,
+                             cudaStream_t handle) {
   const char* name = name_of(function);
   if (strstr(name, "spin_kernel"))  // torch.cuda._sleep(cycles)
     return launch(name, *static_cast<int64_t*>(arguments[0]) / CYCLES_PER_NS, handle);
@@ -62,7 +63,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   return cudaSuccess;
 }
 
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t, unsigned) {
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t,
+                                                                   unsigned) {
   return give(blocks, 2);
 }
 
@@ -96,8 +98,8 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_b
   return give(stream, pushed.stream);
 }
 
-cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
-                               cudaStream_t stream) {
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                               size_t shared_bytes, cudaStream_t stream) {
   return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
 }
 

@@ -41,7 +41,8 @@ static cudaError_t allocate(void** pointer, size_t bytes, Memory memory, const c
   Lock lock;
   size_t& used = the<Blocks>().used[current_device];
   if (memory == Memory::device && used + bytes > device_bytes()) return fail(cudaErrorMemoryAllocation);
-  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* start =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
   the<Blocks>().by_address[static_cast<char*>(start)] = {bytes, {memory, current_device}};
   if (memory == Memory::device) used += bytes;

@@ -14,7 +14,8 @@ constexpr Time START_DELAY = 4 * US, GAP_BETWEEN_WORK = 1 * US, WAKE_DELAY = 2 *
 struct Streams {
   std::vector<cudaStream_t> all;  // each device's default stream comes first
   Streams() {
-    for (int device = 0; device < MAX_DEVICES; device++) all.push_back(new CUstream_st{device, DEFAULT_STREAM_ID});
+    for (int device = 0; device < MAX_DEVICES; device++)
+      all.push_back(new CUstream_st{device, DEFAULT_STREAM_ID});
   }
 };
 
@@ -72,7 +73,9 @@ cudaError_t cudaStreamCreate(cudaStream_t* stream) {
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return cudaStreamCreate(stream); }
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { return cudaStreamCreate(stream); }
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
+  return cudaStreamCreate(stream);
+}
 cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { return give(priority, 0); }
 SUCCEEDS(cudaStreamDestroy)
 

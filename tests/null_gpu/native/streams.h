@@ -31,7 +31,8 @@ namespace null_gpu {
 cudaStream_t resolve(cudaStream_t handle);
 std::vector<cudaStream_t>& all_streams();
 
-// Books the work after all that is queued, or adds it to the graph being captured. Blocks while the queue is full.
+// Books the work after all that is queued, or adds it to the graph being captured. Blocks while the queue is
+// full.
 cudaError_t submit(const Work& work, cudaStream_t handle, const Call& call);
 
 void wait_for_stream(cudaStream_t stream);
