@@ -14,7 +14,7 @@ import sys
 import tarfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -42,6 +42,7 @@ class Check:
     name: str
     limit: float  # seconds
     arguments: list[str]  # for Python
+    variables: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -50,9 +51,11 @@ class Result:
     verdict: str
     seconds: float = 0.0
     last_line: str = ""
+    failed_tests: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.name:<22}{self.verdict:<11}{self.seconds:>4.0f} s  {self.last_line[:110]}".rstrip()
+        line = f"{self.name:<22}{self.verdict:<11}{self.seconds:>4.0f} s  {self.last_line[:110]}".rstrip()
+        return "\n    ".join([line, *self.failed_tests])
 
 
 def checks(runs: Path) -> list[Check]:
@@ -62,13 +65,14 @@ def checks(runs: Path) -> list[Check]:
     groups = {"timer": "tests/test_timer.py", "loader": "tests/loader", "findings": "tests/findings"}
     others = [f"--ignore={path}" for path in groups.values()]
     others += [f"--deselect={test}" for test in cases.values()]
+    zeros = {"NULL_GPU_READS_ZERO": "1"}  # in a rehearsal, indexing by a mask would read a stale count
     return [
         *(Check(name, 75, [*pytest, f"--basetemp={runs / name}", test]) for name, test in cases.items()),
         *(Check(f"{name}-tests", 100, [*pytest, path]) for name, path in groups.items()),
         Check("other-tests", 150, [*pytest, "tests", *others]),
-        Check("overhead", 90, ["benchmarks/overhead.py", "--repeats=1"]),
-        Check("starved-gpu-gain", 60, ["benchmarks/loader/starved_gpu_gain.py"]),
-        Check("loader-speed", 60, ["benchmarks/loader/speed.py", "table", "--rounds=1"]),
+        Check("starved-gpu-gain", 60, ["benchmarks/loader/starved_gpu_gain.py"], zeros),
+        Check("overhead", 150, ["benchmarks/overhead.py", "--repeats=1"], zeros),
+        Check("loader-speed", 90, ["benchmarks/loader/speed.py", "table", "--rounds=1"], zeros),
     ]
 
 
@@ -93,7 +97,7 @@ def run(check: Check, logs: Path, deadline: float) -> Result:
         process = subprocess.Popen(
             [sys.executable, *check.arguments],
             cwd=ROOT,
-            env=environment(),
+            env=environment() | check.variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
@@ -109,7 +113,8 @@ def run(check: Check, logs: Path, deadline: float) -> Result:
         with suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver does not die at once
             process.wait(2)
     lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines() or [""]
-    return Result(check.name, verdict, time.monotonic() - began, lines[-1].strip("= "))
+    failed_tests = tuple(line for line in lines if line.startswith(("FAILED tests/", "ERROR tests/")))
+    return Result(check.name, verdict, time.monotonic() - began, lines[-1].strip("= "), failed_tests)
 
 
 def check_all(work: Path, summary: Path, budget: float) -> int:

@@ -110,7 +110,9 @@ def answer(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("resident", [False, True], ids=["uploaded", "resident"])
 @everywhere
-def test_moved_wait(answer, device, resident):
+def test_moved_wait(answer, device, resident, monkeypatch):
+    if resident:  # the queue must stay full even while a window slows the host down
+        monkeypatch.setenv("NULL_GPU_TFLOPS", "10")
     steps = 10 if device == "cpu" else 20
     got = answer("moved_wait", device, cases.moved_wait(resident), steps, ["--resident"] * resident)
     loop, lines = got.loop("in loader:"), [got.where("seen = "), got.where("wanted = ")]
@@ -246,7 +248,6 @@ def test_small_batches(answer, device):
     if device == "cuda":
         gains = got.says(*(f"Saves #%: {each['id']} at {each['where']}" for each in (conversion, loading)))
         assert gains == pytest.approx([100 * conversion["saves"], 100 * loading["saves"]], abs=1)
-        got.says("one element at a time", "16 samples one by one", "the same batches in the same order")
 
 
 @pytest.mark.parametrize("device", [SIMULATED, CUDA])

@@ -87,6 +87,7 @@ def test_a_rehearsal_that_runs_out_of_time_says_both(tmp_path):
     machine, rehearsal, *results, total = done.stdout.splitlines()
     assert done.returncode == 1
     assert machine.startswith("Null GPU") and "REHEARSAL on the null GPU" in rehearsal
+    results = [line for line in results if not line.startswith(" ")]
     assert [line.split()[0] for line in results[:6]] == list(gpu_check.CASES)
     assert "NOT RUN" in results[-1] and f"of {len(results)} checks passed" in total
 
