@@ -15,6 +15,18 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(*gc.get_threshold()[:2], 1_000_000)
 
 TRACES = Path(__file__).resolve().parents[2] / "shared" / "traces"
+# These tests are marked `alone`: they time workers or ranks, which need a core each.
+ALONE = (
+    "tests/capture/test_line_costs.py::test_a_fetch_is_split",
+    "tests/findings/test_workers.py",
+    "tests/frameworks/test_hugging_face.py::test_a_slow_dataset_line",
+    "tests/ranks/test_jobs.py",
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(ALONE):
+        item.add_marker(pytest.mark.alone)
 
 
 def pytest_collection_modifyitems(config, items):
