@@ -137,7 +137,9 @@ EVALUATION = """
     ["model.eval()\noutputs()", "outputs()", "for x in data:\n    learn(model(x).sum())\noutputs()"],
     ids=["with eval()", "without", "after training"],
 )
-def test_gradients_that_nothing_uses_are_named(tmp_path, device, ending):
+def test_gradients_that_nothing_uses_are_named(tmp_path, device, ending, monkeypatch):
+    # With quicker kernels the loop is launch-bound, and that finding may account for the same time.
+    monkeypatch.setenv("NULL_GPU_KERNEL_US", "300")
     recorded = run(tmp_path, textwrap.dedent(EVALUATION) + ending, device)
     finding = only(recorded.report, "grad-in-evaluation")
     assert (finding.where, finding.changes_results) == (recorded.script.where("forward"), False)
