@@ -1,9 +1,9 @@
-"""What `truestep run` costs a loop of about 0.7 ms a step, and how well it measures that step.
+"""What `truestep run` costs loops of very short steps, and how well it measures them.
 
-    python benchmarks/overhead.py [--repeats N] [--steps N]
+    python benchmarks/overhead.py [--repeats N] [--turns N] [LOOP...]
 
 A plain and a recorded process run side by side, on the CPU and on CUDA where there is one. They take turns,
-an epoch each, so that both meet the same changes in the machine's speed. The loop times itself, so the
+a short one each, so that both meet the same changes in the machine's speed. The loop times itself, so the
 slowdown holds everything that truestep does while it runs: hooks, samples and windows.
 """
 
@@ -23,36 +23,12 @@ import torch
 
 MOST_SLOWDOWN = 1.05
 MOST_STEP_ERROR = 0.10
-BATCHES = 200  # in an epoch
-
-SCRIPT = """
-import sys, time
-import torch
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
-
-device, batches = sys.argv[1], int(sys.argv[2])
-torch.manual_seed(0)
-table = TensorDataset(torch.randn(16 * batches, 32), torch.randn(16 * batches, 2))
-loader = DataLoader(table, batch_size=16, shuffle=True)
-model = nn.Sequential(nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 2))
-model.to(device)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-print("ready", flush=True)
-for turn in sys.stdin:
-    began = time.perf_counter()
-    for x, y in loader:
-        loss = nn.functional.mse_loss(model(x.to(device)), y.to(device))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    print(loss.item().hex(), time.perf_counter() - began, flush=True)
-"""
+LOOPS = Path(__file__).with_suffix("")
 PREFIXES = {"plain": [], "recorded": ["-m", "truestep", "run", "--json", "report.json"]}
 
 
-def run_pair(folder, device, epochs):
-    """Each side's losses, and its milliseconds for a step."""
+def run_pair(folder, script, device, turns):
+    """Each side's losses, and the seconds that its turns took."""
     losses, seconds = defaultdict(list), defaultdict(float)
     # Two cores of a virtual machine differ in speed from one moment to the next, so both sides get the same.
     core = (
@@ -62,31 +38,33 @@ def run_pair(folder, device, epochs):
     with ExitStack() as running:
         sides = {}
         for name, prefix in PREFIXES.items():
-            command = [*core, sys.executable, *prefix, "loop.py", device, str(BATCHES)]
+            command = [*core, sys.executable, *prefix, script, device]
             sides[name] = running.enter_context(subprocess.Popen(command, cwd=folder, **pipes))
         if not all(side.stdout.readline() for side in sides.values()):
             sys.exit("the loop did not start")
-        for epoch in range(epochs):
-            for name in sorted(sides, reverse=epoch % 2 == 1):
+        for turn in range(turns):
+            for name in sorted(sides, reverse=turn % 2 == 1):
                 print(file=sides[name].stdin, flush=True)
                 loss, took = sides[name].stdout.readline().split()
                 losses[name].append(loss)
                 seconds[name] += float(took)
-    return losses, {name: total * 1000 / (epochs * BATCHES) for name, total in seconds.items()}
+    return losses, seconds
 
 
-def measure(device, repeats, steps):
+def measure(name, device, repeats, turns):
     identical, plain, slowdowns, ratios = True, [], [], []
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "loop.py").write_text(SCRIPT)
         for _ in range(repeats):
-            losses, ms = run_pair(folder, device, steps // BATCHES)
+            losses, seconds = run_pair(folder, LOOPS / f"{name}.py", device, turns)
             identical &= losses["plain"] == losses["recorded"]
-            plain.append(ms["plain"])
-            slowdowns.append(ms["recorded"] / ms["plain"])
-            report = json.loads(Path(folder, "report.json").read_text())
-            ratios.append(report["loops"][0]["step_ms"] / ms["plain"])
-    print(f"{device}: {steps:,} steps of {median(plain):.3f} ms, median of {repeats} pairs (least to most)")
+            plain.append(seconds["plain"])
+            slowdowns.append(seconds["recorded"] / seconds["plain"])
+            loops = json.loads(Path(folder, "report.json").read_text())["loops"]
+            steps = [loop["steps"] + loop["warmup_steps"] for loop in loops]
+            reported = sum(loop["step_ms"] * count for loop, count in zip(loops, steps, strict=True))
+            ratios.append(reported / 1000 / seconds["plain"])
+    pace = f"{sum(steps):,} steps of {median(plain) * 1000 / sum(steps):.3f} ms"
+    print(f"{name} on {device}: {pace}, median of {repeats} pairs (least to most)")
     print(f"  recorded loop / plain loop  {spread(slowdowns)}  target: at most {MOST_SLOWDOWN}")
     print(f"  step_ms / plain step        {spread(ratios)}  target: within {MOST_STEP_ERROR:.0%}")
     print(f"  loss                        {'bit-identical' if identical else 'DIFFERS'}")
@@ -100,8 +78,11 @@ def spread(values):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=5000, help=f"a multiple of {BATCHES}")
+    parser.add_argument("--turns", type=int, default=25)
+    parser.add_argument("loops", nargs="*", default=sorted(path.stem for path in LOOPS.glob("*.py")))
     options = parser.parse_args()
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    met = [measure(device, options.repeats, options.steps) for device in devices]
+    met = [
+        measure(name, device, options.repeats, options.turns) for device in devices for name in options.loops
+    ]
     sys.exit(not all(met))

@@ -89,6 +89,41 @@ def test_seconds_end_an_endless_loop_cleanly(tmp_path):
     assert report["loops"][0]["where"] == script.where("train")
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "thread = threading.Thread(target=train); thread.start(); thread.join()",
+        "threading.Thread(target=train, daemon=True).start(); threading.Event().wait()",
+        "ThreadPoolExecutor().submit(train).result()",
+    ],
+    ids=["joined", "awaited for ever", "in a pool"],
+)
+def test_a_limit_unwinds_a_loop_on_another_thread_and_then_the_main_one(tmp_path, start):
+    body = f"""
+        import atexit, threading
+        from concurrent.futures import ThreadPoolExecutor
+        atexit.register(print, "at exit")
+        def train():
+            with open("log.csv", "w") as log:
+                try:
+                    for step in range(1000):
+                        log.write(f"{{step}}\\n")
+                        learn(x, y)
+                finally:
+                    time.sleep(0.3)
+                    print("the loop cleans up")
+        try:
+            {start}
+            print("the script goes on")
+        finally:
+            print("the script cleans up")
+        """
+    report, done = run_json(Script.write(tmp_path, body), "--steps", "20")
+    assert done.stdout == "the loop cleans up\nthe script cleans up\nat exit\n"
+    assert done.stderr.startswith("\ntruestep: ")
+    assert len((tmp_path / "log.csv").read_text().split()) == steps_in(report) == 20
+
+
 def test_a_limit_ends_a_script_that_swallows_every_exception(tmp_path):
     body = """
         while True:

@@ -1,9 +1,13 @@
 """Steps are found unaided, and counted as a person would count them."""
 
+from collections import Counter
+
 import pytest
 
 from tests.running import record
 from truestep.capture.limits import Limits
+from truestep.capture.places import Places
+from truestep.trace.saved import read_run
 
 # Each script, and the steps of the loop on each named line.
 SCRIPTS = {
@@ -177,6 +181,38 @@ SCRIPTS = {
         """,
         {"train": 20},
     ),
+    "a long unrolled forward pass": (
+        """
+        for step in range(5):  # train
+            h = x
+            for t in range(200):
+                h = model[0](h)
+            h.sum().backward()
+            optimizer.step()
+        """,
+        {"train": 5},
+    ),
+    "a recursive model": (
+        """
+        def encode(depth):
+            return model[0](encode(depth - 1)) if depth else x
+        for step in range(5):  # train
+            encode(200).sum().backward()
+            optimizer.step()
+        """,
+        {"train": 5},
+    ),
+    "a bare layer after a model made of layers": (
+        """
+        with torch.no_grad():
+            for step in range(300):  # first
+                model(x)
+            time.sleep(0.1)
+            for step in range(300):  # second
+                model[0](x)
+        """,
+        {"first": 300, "second": 300},
+    ),
     "decoding in each step": (
         """
         with torch.no_grad():
@@ -347,3 +383,62 @@ def test_what_follows_the_last_optimizer_step_is_not_taken_for_a_step(tmp_path, 
     report = record(tmp_path, f"for _ in range({steps}):\n    time.sleep(0.4)\n    learn(x, y)\n").report
     assert report.loops[0].step_ms > 350
     assert any("No detailed window" in warning for warning in report.warnings)
+
+
+def test_a_limit_that_stops_an_earlier_loop_says_that_training_was_not_seen(tmp_path):
+    body = """
+        for x, y in DataLoader(table(50)):  # statistics
+            x.mean()
+        for x, y in DataLoader(table(500)):
+            learn(x, y)
+        """
+    for steps, warned in ((20, True), (60, False)):
+        (tmp_path / str(steps)).mkdir()
+        run = record(tmp_path / str(steps), body, limits=Limits(steps=steps))
+        said = f"in the loop at {run.script.where('statistics')}, before any training loop"
+        assert any(said in warning for warning in run.report.warnings) == warned
+
+
+def test_the_stack_is_not_walked_for_every_call_of_a_recursive_model(tmp_path, monkeypatch):
+    walks, walk = [], Places.stack_at
+    monkeypatch.setattr(Places, "stack_at", lambda *args: walks.append(1) or walk(*args))
+    run = record(tmp_path, SCRIPTS["a recursive model"][0].replace("range(5)", "range(20)"))
+    assert list(run.counts().values()) == [20]
+    assert len(walks) < 20 * 200 / 5
+
+
+def test_samples_at_a_jump_with_no_line_stay_in_their_loop(tmp_path):
+    """On Python 3.11, the jump back from an `if` that ends a loop's body has none."""
+    body = """
+        @torch.no_grad()  # decorator
+        def average(pairs):
+            for old, new in pairs:
+                if old is not new:
+                    old *= 0.5
+                    old += new
+        pairs = [(torch.ones(20_000), torch.ones(20_000)) for _ in range(300)]
+        for step in range(60):
+            learn(x, y)
+            average(pairs)
+        """
+    run = record(tmp_path, body)
+    first = run.script.line("# decorator")
+    sampled = read_run(run.folder).recording
+    times = Counter()
+    for row in sampled.loops[0].rows:
+        for place, time in row.samples.items():
+            times[sampled.stacks[sampled.places[place].stack].frames[-1].line] += time
+    assert times[first] < 0.1 * times.total()
+    assert sum(times[first + offset] for offset in range(2, 6)) > 0.5 * times.total()
+    assert run.share("decorator") < 0.05
+
+
+def test_every_name_that_dir_gives_can_be_read(tmp_path):
+    body = """
+        for holder in (model, nn.Module, nn.Linear, nn.Sequential, optimizer, torch.optim.SGD, torch.Tensor):
+            for name in dir(holder):
+                getattr(holder, name)
+        for step in range(3):
+            learn(x, y)
+        """
+    assert list(record(tmp_path, body).counts().values()) == [3]

@@ -112,6 +112,24 @@ def test_under_torchrun_one_report_names_the_slow_rank_and_its_line(tmp_path):
     assert json.loads((tmp_path / "again.json").read_text()) == report
 
 
+def test_all_ranks_take_their_windows_at_the_same_steps(tmp_path):
+    """These never wait for each other, so nothing but the schedule keeps them together."""
+    body = """
+        def work(rank):
+            join(rank)
+            model = nn.Linear(4, 4)
+            for step, batch in enumerate(DataLoader(range(300))):
+                model(torch.ones(4))
+                time.sleep(0.3 if rank and step < 5 else 0)
+            dist.barrier()
+        fork(work)
+    """
+    run(tmp_path, body)
+    for rank in (0, 1):
+        (loop,) = json.loads((tmp_path / "out" / f"rank-{rank}" / "run.json").read_text())["loops"]
+        assert [(each["first_step"], len(each["steps"])) for each in loop["windows"]] == [(2, 4), (256, 4)]
+
+
 def test_an_elastic_restart_keeps_the_earlier_attempt(tmp_path):
     body = """
         import os, pathlib, sys, time

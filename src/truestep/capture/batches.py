@@ -143,7 +143,7 @@ class Batches:
             self._note_feed(iteration)
         else:
             stack = self._places.stack_at(frame)
-            steps.cruise.step = None
+            steps.cruise.end()
             steps.leave_unless_inside(stack)
             iteration.statement = self._driven_by(frame)
             if iteration.statement:

@@ -11,6 +11,7 @@ from truestep.capture.places import Places
 from truestep.capture.steps import Steps
 from truestep.capture.user_code import Statement
 from truestep.trace.recording import Beat, LoopRecord
+from truestep.trace.timeline import Frame
 
 # The id of the model or optimizer, and the offset of the call in its caller's code.
 Subject = tuple[int, int]
@@ -26,8 +27,10 @@ class _Beat:
     quiet: bool  # a model call that is not training
     chain: tuple[Statement, ...]  # the loops around it, outermost first
     loop: Loop | None = None
+    frames: tuple[Frame, ...] = ()  # of its deepest stack
     absorbed: bool = False  # it is part of another beat's step
     calls: set[tuple[int, Subject]] = field(default_factory=set)  # seen during `step`
+    earlier: set[tuple[int, Subject]] = field(default_factory=set)  # and during the one before
     step: Step | None = None
     interrupted: tuple[Pass, int] | None = None  # the step that it last suspended
 
@@ -40,10 +43,12 @@ class Beats:
         self._by_stack: dict[tuple[Beat, bool, int], _Beat] = {}
         self._leaders: dict[Loop, _Beat] = {}
 
-    def work(self, kind: Beat, stack: int, subject: Subject, quiet: bool) -> None:
-        """A model was called, a backward pass begins, or an optimizer has stepped."""
+    def work(self, kind: Beat, stack: int, subject: Subject, quiet: bool) -> bool:
+        """A model was called, a backward pass begins, or an optimizer has stepped.
+
+        Returns whether more model calls like this one would change nothing in the running step.
+        """
         steps = self._steps
-        steps.cruise.step = None
         steps.leave_unless_inside(stack)
         current = steps.passes[-1] if steps.passes else None
         if current is None or current.feed is None or (quiet and not current.role):
@@ -56,14 +61,18 @@ class Beats:
                 step.updated |= kind == "optimizer"
             elif quiet and not step.kind:
                 step.kind = "eval"
+        if kind != "model" or not steps.passes or steps.passes[-1].loop.record.beat in ("model", "fetch"):
+            return False
+        beat = self._by_stack.get((kind, quiet, stack))
+        return not quiet or beat is None or beat.absorbed
 
     def beat(self, kind: Beat, stack: int, subject: Subject, quiet: bool) -> None:
         steps, call = self._steps, (stack, subject)
         beat = self._by_stack.get((kind, quiet, stack)) or self._new_beat(kind, quiet, stack)
-        leader = self._leaders.get(steps.passes[-1].loop) if steps.passes else None
+        leader = self._leader()
         if leader and leader.quiet and not quiet and kind != "fetch" and len(steps.passes) > 1:
             steps.leave(exact=False)  # training resumes
-            leader = self._leaders.get(steps.passes[-1].loop)
+            leader = self._leader()
         if beat.absorbed:
             return
         if not steps.passes:
@@ -73,7 +82,7 @@ class Beats:
         current = steps.passes[-1]
         repeated = beat.step is current.step and call in beat.calls
         if beat is leader:
-            if repeated:
+            if repeated or (beat.step is current.step and _is_replacement(beat, call)):
                 steps.next_step(None if kind == "fetch" else subject)
         elif leader and _outranks(beat, leader):
             self._replace(leader, beat, call)
@@ -82,21 +91,23 @@ class Beats:
             self._interrupt(current, beat, call)
             return
         if beat.step is not current.step:
-            beat.step = current.step
-            beat.calls.clear()
+            beat.step, beat.earlier, beat.calls = current.step, beat.calls, set()
         beat.calls.add(call)
 
+    def _leader(self) -> _Beat | None:
+        passes = self._steps.passes
+        return self._leaders.get(passes[-1].loop.siblings[0]) if passes else None
+
     def _new_beat(self, kind: Beat, quiet: bool, stack: int) -> _Beat:
-        chain = self._places.chain(stack)
+        chain, frames = self._places.chain(stack), self._places.stacks[stack].frames
         if not chain:  # a library runs the loop, if there is one
-            frames = self._places.stacks[stack].frames
             file, line, function = (
                 (frames[0].file, frames[0].line, frames[0].function) if frames else ("", 0, "")
             )
             chain = (Statement(file, line, line, 0, function),)
         beat = self._beats.setdefault((kind, quiet, chain[-1]), _Beat(kind, quiet, chain))
         # One statement may be reached from several places, each inside other loops.
-        beat.chain = chain
+        beat.chain, beat.frames = chain, max(beat.frames, frames, key=len)
         self._by_stack[kind, quiet, stack] = beat
         return beat
 
@@ -118,9 +129,7 @@ class Beats:
         current = self._steps.passes[-1]
         # An evaluation with a loop of its own stays one, until `_interrupt` sees it in every step.
         is_part = (leader.chain[-1] in beat.chain or not leader.quiet) and current.loop.steps <= _PHASE
-        # A forward pass that is unrolled in a loop of its own can be any length.
-        is_unrolled = leader.kind == "model" and not leader.quiet and beat.chain[-1] in leader.chain[:-1]
-        if is_part or is_unrolled:
+        if is_part or _is_within_a_step(leader, beat):
             leader.absorbed = current.loop.dropped = True
         self._steps.leave(exact=False)
         # In `for optimizer in optimizers: optimizer.step()`, the loop is the one that also holds backward.
@@ -146,6 +155,20 @@ def _outranks(beat: _Beat, leader: _Beat) -> bool:
     if beat.kind == leader.kind == "optimizer":
         return beat.chain[-1] in leader.chain[:-1]
     return _RANKS[beat.kind] > _RANKS[leader.kind]
+
+
+def _is_within_a_step(leader: _Beat, beat: _Beat) -> bool:
+    """However often it came: a closure that the optimizer calls, or a forward pass that recurses or loops."""
+    if beat.kind == "optimizer" and leader.frames[:-1][: len(beat.frames)] == beat.frames != ():
+        return True
+    is_unrolled = len(set(leader.frames)) < len(leader.frames) or beat.chain[-1] in leader.chain[:-1]
+    return is_unrolled and leader.kind == "model" and not leader.quiet
+
+
+def _is_replacement(beat: _Beat, call: tuple[int, Subject]) -> bool:
+    """Whether another model or optimizer stands where the same one did in the last two steps."""
+    stack, (_, offset) = call
+    return beat.calls == beat.earlier and any((stack, offset) == (at, each[1]) for at, each in beat.calls)
 
 
 def _is_rival(beat: _Beat, leader: _Beat | None) -> bool:

@@ -7,6 +7,8 @@ about 0.1 ms. So once a loop is known, short steps are only counted, and every f
 from collections.abc import Callable
 from time import perf_counter_ns
 
+import torch
+
 from truestep.capture.passes import Pass, Step
 
 EXACT_STEPS = 32  # a loop's first steps are each booked alone
@@ -16,8 +18,6 @@ _STALL = 4  # a step this many times the usual ends the stretch, so that it stan
 
 
 class Cruise:
-    __slots__ = ("_most", "_stall", "_until", "call", "evaluating", "fed", "listening", "step", "wake")
-
     def __init__(self) -> None:
         self.step: Step | None = None  # None while every event takes the long way
         self.call: object = None  # the event that begins a step
@@ -25,6 +25,9 @@ class Cruise:
         self.fed = False  # steps are counted from a loader's batches
         self.listening = False  # steps are counted from model calls or backward passes
         self.wake: Callable[[], None] = lambda: None  # makes module calls seen again
+        self.watch_layers: Callable[[bool], None] = lambda _watch: None
+        # Until then, module calls in that gradient mode tell nothing new, but for those of `leader`, an id.
+        self.calm_until, self.calm_grad, self.leader = 0, False, 0
         self._most = self._stall = self._until = 0
 
     def begin(self, current: Pass, call: object, most_steps: int | None) -> None:
@@ -36,22 +39,35 @@ class Cruise:
         stretch = min(max(loop.spent // 8, _STRETCH // 2), _STRETCH)
         ends = [loop.next_window - loop.steps, stretch // max(usual, 1)]
         if most_steps:
-            ends.append(most_steps - loop.steps - 2)
+            ends.append(most_steps - loop.steps - loop.others - 2)
         if min(ends) > 4 and usual <= _SLOWEST and not loop.disturbed:
             self.step, self.call, self.evaluating = step, call, loop.record.kind != "train"
             self._most, self._stall, self._until = min(ends), _STALL * usual, step.began + stretch
             self.fed = loop.record.beat == "loader"
             self.listening = loop.record.beat in ("model", "backward")
-            step.last_began = step.began
+            step.last_began, self.calm_until = step.began, step.began + self._stall
+            self.calm_grad = torch.is_grad_enabled() if loop.record.beat == "model" else not self.evaluating
+            self.leader = call[0] if isinstance(call, tuple) else 0
+            self.watch_layers(loop.calls_layers)
+
+    def end(self) -> None:
+        """Every event takes the long way again."""
+        self.step, self.calm_until = None, 0
+        self.wake()
+        self.watch_layers(True)
+
+    def rest(self, length: int) -> None:
+        """For this long, let calls pass that are like the one that has just taken the long way."""
+        self.calm_until, self.calm_grad, self.leader = perf_counter_ns() + length, torch.is_grad_enabled(), 0
 
     def count(self, step: Step) -> bool:
         """Count the step that begins now. False if it must take the long way."""
         now = perf_counter_ns()
         if step.count < self._most and now < self._until and now - step.last_began < self._stall:
             step.count += 1
-            step.last_began = now
+            step.last_began, self.calm_until = now, now + self._stall
             step.worked = step.spent = False
-            if self.evaluating:  # in training, backward or the optimizer has done this
+            if self.evaluating and self.fed:  # in training, backward or the optimizer has done this
                 self.wake()
             return True
         return False

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from time import perf_counter_ns
 from types import CodeType, FrameType
 from typing import Any
 
@@ -11,12 +12,17 @@ import torch
 from truestep.capture import lookups
 from truestep.capture.batches import Batches
 from truestep.capture.beats import Beats, Subject
+from truestep.capture.models import Models
 from truestep.capture.patches import Patches
 from truestep.capture.places import Places
 from truestep.capture.steps import Steps
 from truestep.trace.recording import Beat
 
 _STEPS_TO_SEE_DEVICE = 8
+# A step's first few model calls tell which models it runs. A recurrent or recursive one makes thousands
+# more, so after each that is looked at, the hook rests for many times as long as that took.
+_CALLS_TO_KNOW = 4
+_REST, _LONGEST_REST = 100, 20_000_000
 
 
 class Hooks:
@@ -42,12 +48,15 @@ class Hooks:
         self._cruise = steps.cruise
         self._guard = guard
         self._adopt = adopt
+        self._models = Models()
         self._before_work: Callable[[], None] = lambda: None
         # Whether code that calls a module is itself inside one, by the id of the code.
         self._nested: dict[int, bool] = {}
         self._alive: list[CodeType] = []
+        in_modules, in_layers = lookups.module_calls(steps.cruise, self._on_module)
         self._held = (
-            (torch.nn.Module, lookups.MODULE_ATTRIBUTE, lookups.module_calls(steps.cruise, self._on_module)),
+            (torch.nn.Module, lookups.MODULE_ATTRIBUTE, in_modules),
+            *((layer, lookups.MODULE_ATTRIBUTE, in_layers) for layer in lookups.LAYERS),
             (
                 torch.optim.Optimizer,
                 lookups.OPTIMIZER_ATTRIBUTE,
@@ -113,13 +122,17 @@ class Hooks:
         self._on_work("backward", frame, 0, False, tensor)
 
     def _on_optimizer(self, optimizer: object, frame: FrameType) -> None:
-        self._on_work("optimizer", frame, id(optimizer), False, None)
+        self._on_work("optimizer", frame, id(optimizer), False, optimizer)
 
     def _on_work(self, kind: Beat, frame: FrameType, worker: int, quiet: bool, holder: object) -> None:
         # The offset also tells an optimizer's step from that of its base class, which it may call.
         subject, cruise = (worker, frame.f_lasti), self._cruise
         step = cruise.step
-        if step and (cruise.count(step) if subject == cruise.call else quiet == cruise.evaluating):
+        if step and (
+            cruise.count(step)
+            if subject == cruise.call
+            else quiet == cruise.evaluating and perf_counter_ns() < cruise.calm_until
+        ):
             step.worked = True
         elif not (self._batches.fetching or self._steps.compiling or _is_capturing_a_graph()):
             self._adopt(kind != "model")
@@ -127,11 +140,24 @@ class Hooks:
 
     def _work(self, kind: Beat, frame: FrameType, subject: Subject, quiet: bool, holder: object) -> None:
         self._before_work()
-        self._beats.work(kind, self._places.stack_at(frame), subject, quiet)
-        passes = self._steps.passes
-        if passes and passes[-1].loop.steps < _STEPS_TO_SEE_DEVICE:
-            record = passes[-1].loop.record
-            record.unseen_device = record.unseen_device or _unseen_device(holder)
+        began, passes = perf_counter_ns(), self._steps.passes
+        self._cruise.end()
+        call = (id(frame.f_code), subject[1])
+        if kind == "optimizer" and passes:  # first, since it may end the step
+            self._models.note(passes[-1].step.builds, call, holder)
+        is_routine = self._beats.work(kind, self._places.stack_at(frame), subject, quiet)
+        if not passes:
+            return
+        loop, step = passes[-1].loop, passes[-1].step
+        if loop.steps < _STEPS_TO_SEE_DEVICE:
+            loop.record.unseen_device = loop.record.unseen_device or _unseen_device(holder)
+        step.calls += kind == "model"
+        if kind == "model" and step.calls == 1:
+            loop.calls_layers |= isinstance(holder, lookups.LAYERS)
+        if kind == "model" and step.calls <= _CALLS_TO_KNOW:
+            self._models.note(step.builds, call, holder)
+        elif is_routine:
+            self._cruise.rest(min(_REST * (perf_counter_ns() - began), _LONGEST_REST))
 
 
 def _unseen_device(holder: object) -> str | None:

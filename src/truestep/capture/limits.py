@@ -80,7 +80,7 @@ class Limits:
         # An optimizer marks the end of a step, not its start, so its loop is one step further on.
         ended = current.loop.record.beat == "optimizer"
         if self.steps:
-            reached |= current.loop.steps + len(current.held) + ended >= self.steps
+            reached |= current.loop.steps + current.loop.others + len(current.held) + ended >= self.steps
         if reached and not ended:
             current.step.spent, current.step.worked = True, False
         return reached

@@ -54,10 +54,14 @@ class LineTracer:
         event_cost, call_cost = self._costs or (0.0, 0.0)
         return self.events * event_cost + self.calls * call_cost
 
-    def start(self) -> bool:
-        """Trace the calling thread. False if a debugger or another tool is in the way."""
+    def prepare(self) -> None:
+        """The part of starting that is done once."""
         if self._costs is None:
             self._costs = self._calibrate()
+
+    def start(self) -> bool:
+        """Trace the calling thread. False if a debugger or another tool is in the way."""
+        self.prepare()
         self.displaced, self.calls = False, 0
         self._in_libraries = bool(self._places.starters) or any(map(sys.modules.get, MODEL_LIBRARIES))
         frames = self._places.user_frames(sys._getframe())

@@ -9,6 +9,7 @@ and compiled code is thrown away when a method or the list of global hooks chang
 import functools
 import sys
 from collections.abc import Callable
+from time import perf_counter_ns
 from types import CodeType, FrameType
 from typing import Any
 
@@ -20,6 +21,13 @@ from truestep.capture.cruise import Cruise
 Announce = Callable[[Any, FrameType], None]
 
 MODULE_ATTRIBUTE, OPTIMIZER_ATTRIBUTE = "_backward_hooks", "_optimizer_step_post_hooks"
+
+_LAYER_FILES = ("activation", "batchnorm", "conv", "dropout", "linear", "normalization", "pooling", "sparse")
+LAYERS = tuple(
+    kind
+    for kind in vars(torch.nn).values()
+    if isinstance(kind, type) and kind.__module__.removeprefix("torch.nn.modules.") in _LAYER_FILES
+)
 
 # To dynamo this is a constant True, so what comes after it never enters a graph.
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
@@ -60,8 +68,12 @@ class _Asleep:
     """No descriptor, so lookups pass it by at no cost. Taking it off the class would slow every module."""
 
 
-def module_calls(cruise: Cruise, announce: Announce) -> object:
-    """In a short step, it sleeps from the first call until `cruise.wake`."""
+def module_calls(cruise: Cruise, announce: Announce) -> tuple[object, object]:
+    """One for `Module`, and one for `LAYERS`.
+
+    In a short step, the first sleeps from the first call until `cruise.wake`. Where steps are counted from
+    a model's calls it cannot, so the layers inside that model have their own.
+    """
     grad_enabled, name = torch.is_grad_enabled, MODULE_ATTRIBUTE
     call, first_read = torch.nn.Module._call_impl.__code__, sys.maxsize
 
@@ -73,8 +85,13 @@ def module_calls(cruise: Cruise, announce: Announce) -> object:
             step = cruise.step
             if step and not cruise.listening and (cruise.evaluating or grad_enabled()):
                 step.worked = True
-                self.__class__ = _Asleep  # type: ignore[assignment]
-            elif not _is_dynamo_compiling():
+                if self is called:
+                    self.__class__ = _Asleep  # type: ignore[assignment]
+            elif not _is_dynamo_compiling() and (
+                id(instance) == cruise.leader
+                or grad_enabled() is not cruise.calm_grad
+                or perf_counter_ns() > cruise.calm_until
+            ):
                 frame: Any = sys._getframe(1)
                 # A call with hooks may read it again.
                 if frame.f_code is call and frame.f_lasti <= first_read and frame.f_back:
@@ -85,9 +102,10 @@ def module_calls(cruise: Cruise, announce: Announce) -> object:
             except KeyError:
                 raise AttributeError(name) from None
 
-    called = Called(name)
+    called, in_layers = Called(name), Called(name)
     cruise.wake = functools.partial(setattr, called, "__class__", Called)
-    return called
+    cruise.watch_layers = lambda watch: setattr(in_layers, "__class__", Called if watch else _Asleep)
+    return called, in_layers
 
 
 def optimizer_steps(cruise: Cruise, announce: Announce) -> object:

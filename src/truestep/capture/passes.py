@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from truestep.capture.device import Mark
 from truestep.capture.libraries import Role
+from truestep.capture.models import Builds
 from truestep.capture.series import Series
 from truestep.capture.user_code import Statement
 from truestep.trace.recording import Compilation, Feed, LoopKind, LoopRecord, Samples, Window
@@ -16,7 +17,10 @@ class Loop:
         # Those that share its statement, itself included: one function often runs training and evaluation.
         self.siblings = [self]
         self.dropped = False  # it turned out to be part of another loop's step
+        self.builds: Builds = {}
+        self.calls_layers = False  # a step has begun with a bare layer, and not a model made of them
         self.steps = 0
+        self.others = 0  # steps of the siblings that ran other models, which a limit counts too
         self.spent = 0
         self.cycle = 1  # steps from one optimizer step to the next
         self.last_update = 0
@@ -54,6 +58,8 @@ class Step:
     restart: int = 0
     ticks: int = 0
     compiling: int = 0
+    calls: int = 0  # of models, that were looked at
+    builds: Builds = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -73,6 +79,7 @@ class Pass:
     held: list[Step] = field(default_factory=list)
     held_windows: list[Window] = field(default_factory=list)
     worked: bool = False
+    knows_model: bool = False
     # The time in no loop just before it.
     idle: int = 0
     idle_samples: Samples = field(default_factory=dict)

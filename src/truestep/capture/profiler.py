@@ -113,7 +113,10 @@ class Profiler:
             return False
         # torch.profiler.profile would import much of torch's compiler, which takes seconds.
         session = autograd_profiler.profile(
-            use_kineto=True, use_device="cuda" if on_device else None, record_shapes=True
+            use_kineto=True,
+            use_device="cuda" if on_device else None,
+            record_shapes=True,
+            experimental_config=_for_export_only(),
         )
         self._starting = True
         try:
@@ -174,6 +177,12 @@ def _let_children_exit() -> None:
 
     if sys.platform == "linux":
         os.register_at_fork(after_in_child=in_child)
+
+
+def _for_export_only() -> Any:
+    """Later releases can skip making Python's view of each event, which saves time and memory."""
+    config: Any = torch._C._profiler._ExperimentalConfig
+    return config(trace_only=True) if hasattr(config, "trace_only") else None
 
 
 def _mark() -> list[Span]:

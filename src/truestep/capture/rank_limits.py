@@ -130,7 +130,7 @@ class RankLimits(Limits):
         rows = loop.record.rows[1:][-20:]
         step = sum(row.step for row in rows) / max(sum(row.measured for row in rows), 1) / 1e9
         ahead = max(self._ends - now, _NOTICE)
-        steps = loop.steps + max(_NOTICE_STEPS, int(ahead / step) if step else 0)
+        steps = loop.steps + loop.others + max(_NOTICE_STEPS, int(ahead / step) if step else 0)
         frame = loop.record.frame
         name = f"{frame and frame.where} {loop.record.kind}"
         path = self._folder / f".last-step-{zlib.crc32(name.encode()):08x}"

@@ -21,8 +21,8 @@ _SHORTEST_INTERVAL = 1_970_000
 _LONGEST_INTERVAL = 39_470_000
 # In the time already seen. Short steps pay more for the hooks, which leaves less to spend on samples.
 _FEWEST_SAMPLES, _MOST_SAMPLES = 67, 401
-_STEP_FOR_A_SAMPLE = 12_000
-_LEAST_GAP = 25  # between samples, in what one costs: a deep stack takes long to walk
+_STEP_FOR_A_SAMPLE = 40_000
+_LEAST_GAP = 40  # between samples, in what one costs: a deep stack takes long to walk
 
 # Python writes each signal to a wake-up file, which an event loop reads only when it is idle. Ours would
 # fill it, and the program's own would then be lost.

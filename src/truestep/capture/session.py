@@ -207,7 +207,8 @@ class Session:
         """An exception from a signal handler, such as Ctrl-C's, has cut some of our bookkeeping short."""
         if self._watch:
             steps = self._watch.steps
-            self._watch.batches.fetching = steps.cruise.step = None
+            self._watch.batches.fetching = None
+            steps.cruise.end()
             steps.passes[:] = [each for each in steps.passes if hasattr(each, "step")]
             for each in steps.passes:
                 each.step.timed = False
@@ -337,7 +338,7 @@ class Session:
         self._thread, self._failed = None, True
         self._sampler.stop()
         if self._watch:
-            self._watch.steps.cruise.step = None
+            self._watch.steps.cruise.end()
             with contextlib.suppress(Exception):
                 self._watch.steps.close_window(wait=False)
             self._abandon_profiler()

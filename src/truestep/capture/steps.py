@@ -6,6 +6,7 @@ from time import perf_counter_ns
 
 from truestep.capture.cruise import EXACT_STEPS, Cruise
 from truestep.capture.device import DeviceClock
+from truestep.capture.models import Builds, differ, remember
 from truestep.capture.passes import Loop, Pass, Step
 from truestep.capture.places import Places
 from truestep.capture.series import add_samples
@@ -13,6 +14,9 @@ from truestep.capture.windows import Windows
 from truestep.trace.recording import Compilation, LoopKind, LoopRecord, Row, Samples
 
 _MOST_HELD = 16
+# A model that is replaced sooner than this takes turns with others, in one loop.
+_STEPS_OF_A_TRIAL = 8
+_MOST_TRIALS = 64  # at one statement
 _MOST_COMPILATIONS = 512  # kept for each loop
 
 
@@ -145,12 +149,12 @@ class Steps:
 
     def stop_tracing(self) -> None:
         """A compilation begins, which tracing would slow several times over."""
-        self.cruise.step = None
+        self.cruise.end()
         self._windows.abandon()
 
     def compiled(self, compilation: Compilation) -> None:
         """A compilation has ended, on any thread. What is left of its step is not typical either."""
-        self.cruise.step = None
+        self.cruise.end()
         if not self.passes:
             self._compilations.append(compilation)
             del self._compilations[_MOST_COMPILATIONS:]
@@ -181,9 +185,7 @@ class Steps:
         step.edges = [self._device.mark(step.began)]
 
     def _suspend(self, step: Step, now: int) -> None:
-        self.cruise.wake()
-        if self.cruise.step is step:
-            self.cruise.step = None
+        self.cruise.end()
         if step.last_began:
             step.longest = max(step.longest, now - max(step.last_began, step.began))
         step.host += now - step.began
@@ -203,11 +205,14 @@ class Steps:
     def _settle(self, current: Pass, kind: LoopKind | None) -> None:
         """Decide which of the loops at its statement a pass belongs to, and hand over what it holds."""
         loop = current.loop
+        builds = current.held[-1].builds if current.held and current.held[-1].count == 1 else {}
         if kind and kind != loop.record.kind:
             if loop.record.kind is None or (current.settled and kind == "train"):
                 loop.record.kind = kind
             elif not current.settled:
-                loop = current.loop = self._sibling(loop, kind)
+                loop = current.loop = self._sibling(loop, kind, builds)
+        if builds:
+            loop = self._follow_model(current, builds)
         current.settled = True
         if current.held and current.count == sum(step.count for step in current.held):
             self._count_pass(current)
@@ -241,17 +246,31 @@ class Steps:
         if current.feed and current.feed not in record.feeds:
             record.feeds.append(current.feed)
 
-    def _sibling(self, loop: Loop, kind: LoopKind) -> Loop:
-        for sibling in loop.siblings:
-            if sibling.record.kind == kind:
-                return sibling
-        old = loop.record
-        sibling = self.new_loop(
-            LoopRecord(frame=old.frame, last_line=old.last_line, beat=old.beat, kind=kind)
-        )
-        sibling.record.settings = old.settings
-        sibling.siblings = loop.siblings
-        loop.siblings.append(sibling)
+    def _follow_model(self, current: Pass, builds: Builds) -> Loop:
+        """Another model makes another loop: as a loader's pass begins, or once the last has run a while."""
+        loop = current.loop
+        may_change = not current.knows_model if current.feed else loop.steps >= _STEPS_OF_A_TRIAL
+        if may_change and differ(loop.builds, builds):
+            loop = current.loop = self._sibling(loop, loop.record.kind, builds)
+            if current.knows_model:  # with no loader, only now is a new pass seen to have begun
+                current.count, current.idle = sum(step.count for step in current.held), 0
+            self._windows.abandon()
+        current.knows_model = True
+        remember(loop.builds, builds)
+        return loop
+
+    def _sibling(self, loop: Loop, kind: LoopKind | None, builds: Builds) -> Loop:
+        alike = [sibling for sibling in loop.siblings if sibling.record.kind == kind]
+        sibling = next((each for each in reversed(alike) if not differ(each.builds, builds)), None)
+        if sibling is None and len(alike) >= _MOST_TRIALS:
+            sibling = alike[-1]
+        elif sibling is None:
+            old = loop.record
+            record = LoopRecord(frame=old.frame, last_line=old.last_line, beat=old.beat, kind=kind)
+            sibling = self.new_loop(record)
+            sibling.record.settings, sibling.siblings = old.settings, loop.siblings
+            loop.siblings.append(sibling)
+        sibling.others = sum(each.steps for each in alike if each is not sibling)
         return sibling
 
     def _commit(self) -> None:

@@ -42,6 +42,8 @@ class Watch:
         self._guard = guard
         self._warn = warn
         self._profiler, tracer = Profiler(storage, warn, windowed), LineTracer(places)
+        if windowed:
+            tracer.prepare()
         tracer.on_many = functools.partial(guard, self.bound_window)
         self.windows = Windows(self._profiler, tracer, self.device, warn, most_steps)
         self.steps = Steps(places, self.device, self.windows, paused)
@@ -79,6 +81,11 @@ class Watch:
                 device.streams.add((stream["stream_id"], stream["device_index"]))
             choose(*args, **stream)  # type: ignore[misc]
 
+        def entered(stream: Any) -> None:
+            device.streams.add((stream.stream_id, stream.device_index))
+
+        if hasattr(torch.cuda.Stream, "__enter__"):
+            self.patches.notice(torch.cuda.Stream, "__enter__", entered)
         if choose:
             self.patches.patch(torch._C, "_cuda_setStream", watched_choice)
 

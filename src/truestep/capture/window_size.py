@@ -4,7 +4,7 @@ Stopping takes about 3.4 kB of memory for each event, which is what limits a win
 """
 
 import sys
-from time import perf_counter_ns
+from time import perf_counter_ns, thread_time_ns
 
 import torch
 
@@ -36,12 +36,14 @@ class WindowSize:
         self._tracer = tracer
         self._on_device = on_device
         self._scale = scale
+        self._busy = thread_time_ns()
         self._opened, self._nodes, self._peak = perf_counter_ns(), graph_nodes(), _peak_memory()
 
     @property
     def from_python(self) -> float:
         """Both the time and the lines run put a bound on it. Python that calls no operator is quick."""
-        events = (perf_counter_ns() - self._opened - self.waited - 2 * self._tracer.cost) / _EVENT_NS
+        busy = min(perf_counter_ns() - self._opened - self.waited, thread_time_ns() - self._busy)
+        events = (busy - 2 * self._tracer.cost) / _EVENT_NS
         if self._tracer.is_tracing:
             events = min(events, _PER_LINE * (self._tracer.events + self._tracer.calls))
         return max(events, 0) * self._scale

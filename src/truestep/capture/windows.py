@@ -18,11 +18,12 @@ _SECOND = 1_000_000_000
 _STEPS = 3
 _LONG_ENOUGH = _SECOND // 2
 _LONGEST_CYCLE = 32
+_MANY_EVENTS = 3000
 _MOST_LINES = 1_000_000
 # On a device, the profiler can slow the steps after it, so some plain ones come first.
 _FIRST_STEP, _FIRST_STEP_ON_DEVICE = 2, 12
 # The part of a loop's time that its windows may cost: up to the second, and after it.
-_EARLY_BUDGET, _BUDGET = 0.015, 0.0075
+_EARLY_BUDGET, _BUDGET = 0.01, 0.005
 # A first window whose steps differ this much may have met a passing cost, so the second comes sooner.
 _UNEVEN, _NOTICEABLE, _UNEVEN_BUDGET = 1.5, _SECOND // 400, 0.2
 _MOST_WINDOWS = 10
@@ -158,8 +159,9 @@ class Windows:
         cycle = self.owner.loop.cycle
         if measured % cycle and cycle <= _LONGEST_CYCLE and elapsed < 20 * _LONG_ENOUGH:
             return False
-        # Closing waits for the device, which takes long when it is behind.
-        return measured >= _STEPS or elapsed > _LONG_ENOUGH or (self._behind and measured >= 2)
+        # Closing waits for the device, which takes long when it is behind, and works through every event.
+        is_costly = self._behind or (not self._shared and self._size.events > _MANY_EVENTS)
+        return measured >= _STEPS or elapsed > _LONG_ENOUGH or (is_costly and measured >= 2)
 
     def close(self, wait: bool) -> None:
         current, self.owner = self.owner, None
@@ -231,10 +233,10 @@ class Windows:
         loop.next_window, loop.record.too_large = _NEVER, True
         loop.record.settings = loop.record.settings or settings()
 
-    def _put_off(self, loop: Loop, step: int) -> None:
+    def _put_off(self, loop: Loop, step: int, kept: bool = False) -> None:
         if not self._shared:
             loop.next_window = step
-        elif loop.record.windows:
+        elif kept or loop.record.windows:
             loop.next_window = next(shared for shared in _SHARED_STEPS if shared > loop.steps)
         else:
             loop.next_window = 1 << loop.steps.bit_length()
@@ -253,7 +255,7 @@ class Windows:
         if len(loop.record.windows) >= _MOST_WINDOWS:
             loop.next_window = _NEVER
         else:
-            self._put_off(loop, max(4 * loop.steps, loop.steps + 12) if kept else 2 * loop.steps + 1)
+            self._put_off(loop, max(4 * loop.steps, loop.steps + 12) if kept else 2 * loop.steps + 1, kept)
         # Workers got ahead meanwhile, so the next fetches wait less than they would have.
         if current.feed:
             loop.disturbed = min(2 * current.feed.workers, round(cost / max(usual, 1)))

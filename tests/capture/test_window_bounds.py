@@ -1,0 +1,140 @@
+"""A window holds a bounded number of events, whatever a step holds, and belongs to one process."""
+
+import gzip
+
+import pytest
+
+from tests.running import Script, record, run_json
+from truestep.capture import profiler, windows
+from truestep.trace.saved import read_run
+
+MOST = 6000
+
+# Steps of several times `MOST` events, each made in another way.
+HUGE = {
+    "an unrolled cell": """
+        cell = nn.RNNCell(8, 8)
+        def step():
+            h = None
+            for t in range(500):
+                h = cell(x, h)
+            h.sum().backward()
+            optimizer.step()
+        """,
+    "a recurrent layer": """
+        gru = nn.GRU(8, 8)
+        def step():
+            gru(torch.ones(400, 1, 8))[0].sum().backward()
+            optimizer.step()
+        """,
+    "LBFGS": """
+        lbfgs = torch.optim.LBFGS(model.parameters(), 1e-4, 120, tolerance_grad=-1, tolerance_change=-1)
+        def closure():
+            lbfgs.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            return loss
+        def step():
+            lbfgs.step(closure)
+        """,
+    "elements, with no graph": """
+        def step():
+            learn(x, y)
+            for i in range(4000):
+                y[0] = x[0, 0] * 2 + 1
+        """,
+    "a library's own loop": """
+        rows = table(12000)
+        def step():
+            learn(x, y)
+            list(map(rows.__getitem__, range(12000)))
+        """,
+}
+LOOP = """
+        def train():
+            for batch in DataLoader(range(7)):  # train
+                step()
+        """
+ON_A_THREAD = "import threading; thread = threading.Thread(target=train); thread.start(); thread.join()"
+
+
+@pytest.fixture
+def sessions(monkeypatch):
+    """The events in each of the profiler's sessions, kept or not."""
+    monkeypatch.setattr(windows, "MOST_EVENTS", MOST)
+    counts, stop = [], profiler.Profiler.stop
+
+    def counted(self, keep, count=False):
+        saved = stop(self, keep, count=True)
+        counts.append(self.events)
+        return saved
+
+    monkeypatch.setattr(profiler.Profiler, "stop", counted)
+    return counts
+
+
+@pytest.mark.parametrize("start", ["train()", ON_A_THREAD], ids=["sampled", "on a thread"])
+@pytest.mark.parametrize("name", HUGE)
+def test_a_huge_step_gets_no_window_and_the_report_says_why(tmp_path, sessions, name, start):
+    run = record(tmp_path, HUGE[name] + LOOP + start)
+    # The size is looked at once in about a thousand lines.
+    assert max(sessions, default=0) < 3 * MOST
+    (loop,) = run.report.loops
+    assert loop.steps + loop.warmup_steps >= 6  # another thread is followed from its first backward pass
+    assert run.loop("train").verdict == "unknown"
+    assert any("thousands of operators" in warning for warning in run.report.warnings)
+
+
+def test_large_steps_get_a_window_of_fewer_steps(tmp_path, sessions):
+    body = HUGE["an unrolled cell"].replace("500", "30") + LOOP + "train()"
+    run = record(tmp_path, body)
+    (window, *_) = read_run(run.folder).recording.loops[0].windows
+    assert len(window.steps) <= 2
+    assert gzip.decompress((run.folder / "windows" / window.file).read_bytes()).count(b'"cpu_op"') < MOST
+    assert run.loop("train").verdict != "unknown"
+
+
+def test_a_step_of_much_python_and_few_operators_keeps_its_window(tmp_path, sessions):
+    body = """
+        def step():
+            learn(x, y)
+            for i in range(15000):
+                sorted(range(40))
+        """
+    run = record(tmp_path, body + LOOP + "train()")
+    assert run.loop("train").verdict == "host"
+
+
+def test_children_that_start_in_a_window_are_not_profiled(tmp_path):
+    body = """
+        import os
+        def profiled(*_):
+            return torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+        for step in range(8):  # train
+            learn(x, y)
+            if profiled():
+                if os.fork() == 0:
+                    print("child", profiled(), flush=True)
+                    os._exit(0)
+                os.wait()
+                for seen in DataLoader(range(1), num_workers=1, collate_fn=profiled):
+                    print("worker", seen, flush=True)
+        """
+    _, done = run_json(Script.write(tmp_path, body))
+    assert set(done.stdout.splitlines()) == {"child False", "worker False"}
+
+
+def test_without_windows_the_profiler_is_never_started(tmp_path):
+    body = """
+        torch.autograd.profiler._enable_profiler = torch.autograd.profiler._prepare_profiler = print
+        for x, y in DataLoader(table(40)):
+            learn(x, y)
+            time.sleep(0.01)  # slow
+        """
+    script = Script.write(tmp_path, body)
+    report, done = run_json(script, "--no-windows", "--out", "run")
+    assert done.stdout == ""
+    assert not (tmp_path / "run" / "windows").exists()
+    (loop,) = report["loops"]
+    assert (loop["steps"] + loop["warmup_steps"], loop["verdict"]) == (40, "unknown")
+    assert loop["sites"][0]["where"] == script.where("slow")
