@@ -192,6 +192,15 @@ SCRIPTS = {
         """,
         {"train": 5},
     ),
+    "long accumulation": (
+        """
+        for step in range(4):  # train
+            for micro in range(80):
+                model(x).sum().backward()
+            optimizer.step()
+        """,
+        {"train": 4},
+    ),
     "a recursive model": (
         """
         def encode(depth):

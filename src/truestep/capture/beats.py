@@ -158,11 +158,11 @@ def _outranks(beat: _Beat, leader: _Beat) -> bool:
 
 
 def _is_within_a_step(leader: _Beat, beat: _Beat) -> bool:
-    """However often it came: a closure that the optimizer calls, or a forward pass that recurses or loops."""
+    """However often it came: a closure that the optimizer calls, or passes that recurse or accumulate."""
     if beat.kind == "optimizer" and leader.frames[:-1][: len(beat.frames)] == beat.frames != ():
         return True
     is_unrolled = len(set(leader.frames)) < len(leader.frames) or beat.chain[-1] in leader.chain[:-1]
-    return is_unrolled and leader.kind == "model" and not leader.quiet
+    return is_unrolled and leader.kind != "optimizer" and not leader.quiet
 
 
 def _is_replacement(beat: _Beat, call: tuple[int, Subject]) -> bool:

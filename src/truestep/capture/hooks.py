@@ -122,6 +122,8 @@ class Hooks:
         self._on_work("backward", frame, 0, False, tensor)
 
     def _on_optimizer(self, optimizer: object, frame: FrameType) -> None:
+        if self._cruise.listening:  # this is a better mark of a step
+            self._cruise.calm_until = 0
         self._on_work("optimizer", frame, id(optimizer), False, optimizer)
 
     def _on_work(self, kind: Beat, frame: FrameType, worker: int, quiet: bool, holder: object) -> None:

@@ -205,7 +205,7 @@ class Steps:
     def _settle(self, current: Pass, kind: LoopKind | None) -> None:
         """Decide which of the loops at its statement a pass belongs to, and hand over what it holds."""
         loop = current.loop
-        builds = current.held[-1].builds if current.held and current.held[-1].count == 1 else {}
+        builds = current.held[-1].builds if current.held else {}
         if kind and kind != loop.record.kind:
             if loop.record.kind is None or (current.settled and kind == "train"):
                 loop.record.kind = kind
@@ -251,6 +251,9 @@ class Steps:
         loop = current.loop
         may_change = not current.knows_model if current.feed else loop.steps >= _STEPS_OF_A_TRIAL
         if may_change and differ(loop.builds, builds):
+            if current.held[-1].count > 1:  # most of these ran the last one, so book the next step alone
+                loop.disturbed = 1
+                return loop
             loop = current.loop = self._sibling(loop, loop.record.kind, builds)
             if current.knows_model:  # with no loader, only now is a new pass seen to have begun
                 current.count, current.idle = sum(step.count for step in current.held), 0

@@ -4,6 +4,7 @@ import shutil
 from html import escape
 from typing import Any
 
+from truestep.own_imports import Apart
 from truestep.report import model
 from truestep.report.as_json import to_dict
 from truestep.report.terminal import USUAL_WIDTH, WIDEST, render_text
@@ -26,10 +27,12 @@ class Report:
     def _repr_html_(self) -> str:
         from truestep.report.html import render_html
 
+        with Apart():
+            page = render_html(self._report)
         # A frame keeps the page's styles and the notebook's apart. Viewers that drop it keep the text.
         return (
             '<iframe title="truestep report" allow="clipboard-write" '
             'style="width:100%;height:720px;border:0;border-radius:8px" '
-            f'srcdoc="{escape(render_html(self._report))}"></iframe>'
+            f'srcdoc="{escape(page)}"></iframe>'
             f"<details><summary>As text</summary><pre>{escape(render_text(self._report))}</pre></details>"
         )

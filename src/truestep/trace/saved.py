@@ -29,6 +29,10 @@ class SavedRun:
         theirs = {name: lines for worker in self.workers for name, lines in worker.sources.items()}
         return theirs | self.recording.sources
 
+    @cached_property
+    def loop_time(self) -> int:
+        return sum(row.step for loop in self.recording.loops for row in loop.rows)
+
     def window_path(self, name: str) -> Path | None:
         """Only a plain file in the run's own folder: a name in a run is never followed as a path."""
         return self._windows.get(name)

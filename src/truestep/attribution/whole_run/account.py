@@ -47,6 +47,7 @@ class Account:
     merged: Merged | None  # the same windows, unscaled
     samples: dict[Place, float]  # milliseconds in a mean step
     host_scale: dict[int, float]  # takes tracing out of a window's host time, for a replay with a device
+    weight: float  # its share of all loops' time
     parts: list[Part] = field(default_factory=list)
 
 
@@ -76,7 +77,8 @@ def account_for(run: SavedRun, record: LoopRecord) -> Account | None:
     ledger.warnings += warnings + _doubts(record, timing, merged)
 
     ranked = [analysis for analysis, _ in sorted(windows, key=lambda pair: -pair[1])]
-    account = Account(record, timing, ledger, table.stacks, ranked, merged, samples, host.scale)
+    weight = sum(row.step for row in record.rows) / (run.loop_time or 1)
+    account = Account(record, timing, ledger, table.stacks, ranked, merged, samples, host.scale, weight)
     count = max((feed.workers for feed in record.feeds), default=0)
     parts = split(_fetching(account, host), samples, waiting=count > 0)
     if workers and parts:

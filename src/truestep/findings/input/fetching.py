@@ -105,13 +105,6 @@ class Fetching:
         """Whether making a batch is mostly waiting."""
         return sum(line.work_ms for line in self.all_lines() if line.sleeps) > self.work_ms / 2
 
-    @property
-    def weight(self) -> float:
-        """The loop's share of all loops' time. A short validation loop is mostly input, and no matter."""
-        loops = self.evidence.recording.loops if self.evidence.recording else [self.account.record]
-        own = sum(row.step for row in self.account.record.rows)
-        return own / sum(row.step for loop in loops for row in loop.rows)
-
     def cost(self, work_ms: float) -> str:
         return f"{duration(work_ms)} a batch in a worker" if self.workers else cost(self.evidence, work_ms)
 

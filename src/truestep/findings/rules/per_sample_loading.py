@@ -54,7 +54,7 @@ def _least(fetching: Fetching) -> float:
     evidence = fetching.evidence
     named = sum(spot.ms for spot in spots_of(evidence).all if not evidence.named.isdisjoint(spot.lines))
     least = WORTH * max(1 - named / evidence.ledger.step_ms, 0.2) if named else _LEAST_ALONE
-    return least / fetching.weight
+    return least / fetching.account.weight
 
 
 def _from_trace(evidence: Evidence) -> Iterator[Proposal]:

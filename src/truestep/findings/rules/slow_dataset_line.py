@@ -69,7 +69,7 @@ def slow_reading(evidence: Evidence) -> Iterator[Proposal]:
     fetching = fetching_of(evidence)
     if not fetching or fetching.facts.source_is_fast or not fetching.pieces:
         return
-    if fetching.ms * fetching.weight < _LEAST_PART * evidence.ledger.step_ms:
+    if fetching.ms * fetching.account.weight < _LEAST_PART * evidence.ledger.step_ms:
         return
     if not evidence.named.isdisjoint([fetching.frame, *(line.frame for line in fetching.all_lines())]):
         return

@@ -70,7 +70,7 @@ def too_few_workers(evidence: Evidence) -> Iterator[Proposal]:
     # A lone worker must stop making the next batch to hand this one over, and often gains nothing.
     counts = range(max(fetching.workers + 1, 2), most + 1)
     waits = {count: _wait_ms(fetching, count, cores) for count in counts}
-    if not waits or (fetching.ms - min(waits.values())) * fetching.weight < _LEAST_GAIN * step_ms:
+    if not waits or (fetching.ms - min(waits.values())) * fetching.account.weight < _LEAST_GAIN * step_ms:
         return
     count = min(count for count, ms in waits.items() if ms < min(waits.values()) + 0.03 * step_ms)
     now = (
