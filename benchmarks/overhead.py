@@ -79,7 +79,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--turns", type=int, default=25)
-    parser.add_argument("loops", nargs="*", default=sorted(path.stem for path in LOOPS.glob("*.py")))
+    parser.add_argument("loops", nargs="*", default=sorted(path.stem for path in LOOPS.glob("[!_]*.py")))
     options = parser.parse_args()
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     met = [

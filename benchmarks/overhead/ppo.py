@@ -1,10 +1,10 @@
-"""PPO with a small actor and critic. Each line of standard input starts a rollout and its updates."""
+"""PPO with a small actor and critic. A turn is a rollout and its updates."""
 
 import sys
-import time
 
 import numpy as np
 import torch
+from _turns import take_turns
 from torch import nn
 from torch.distributions import Categorical
 
@@ -32,9 +32,11 @@ optimizer = torch.optim.Adam(weights, lr=3e-4)
 seen = torch.zeros(HORIZON, WORLDS, 2, device=device)
 acted, odds, worth, paid = torch.zeros(4, HORIZON, WORLDS, device=device)
 state = np.zeros((WORLDS, 2), np.float32)
-print("ready", flush=True)
-for _ in sys.stdin:
-    began = time.perf_counter()
+
+
+@take_turns
+def update():
+    global state
     for t in range(HORIZON):
         seen[t] = torch.from_numpy(state)
         with torch.no_grad():
@@ -57,4 +59,4 @@ for _ in sys.stdin:
             loss.backward()
             nn.utils.clip_grad_norm_(weights, 0.5)
             optimizer.step()
-    print(loss.item().hex(), time.perf_counter() - began, flush=True)
+    return loss

@@ -1,0 +1,22 @@
+"""Running a loop in turns, one for each line of standard input."""
+
+import signal
+import sys
+import time
+
+
+def take_turns(work):
+    """`work` returns a loss. No loop statement is used, so waiting for a turn is in no step."""
+
+    def turn(_line):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGURG})
+        began = time.perf_counter()
+        loss = work().item()
+        took = time.perf_counter() - began
+        # Samples of this process as it waits would slow the other one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
+        print(loss.hex(), took, flush=True)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
+    print("ready", flush=True)
+    list(map(turn, sys.stdin))
