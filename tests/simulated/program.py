@@ -144,10 +144,10 @@ class Program:
         self._callers.pop()
 
     @contextmanager
-    def fetch(self, line):
+    def fetch(self, line, waiting_ms=0.01):
         start, self._fetching = self.hardware.now, True
         with self._record(FETCH_LABEL, label=True):
-            self.python(line, 0.01)
+            self.python(line, waiting_ms)
             with self.call(line, "__getitem__"):
                 yield
         self._fetching = False

@@ -63,14 +63,18 @@ class Gains:
         return _REPLAYS[evidence]
 
     def _change(self, cut: Cut) -> Change:
-        # The wait for workers is charged to their lines, which no window holds.
+        # The wait for workers is charged to their lines, which no window holds. Where a window missed the
+        # wait, the replay has it spread over all of the line that takes the batches.
         fetches: dict[int, list[tuple[Charge, float]]] = defaultdict(list)
         for charge, ms in self._evidence.ledger.charges.items():
-            if charge.share == "input" and charge.basis == "host" and charge.at >= 0:
+            if charge.basis == "host" and charge.at >= 0:
                 fetches[charge.at].append((charge, ms))
+        fetches = {
+            at: found for at, found in fetches.items() if any(each.share == "input" for each, _ in found)
+        }
 
         def host(place: Place) -> float:
-            if place.fetch and (charges := fetches.get(place.clock.stack)):
+            if charges := fetches.get(place.clock.stack):
                 return sum(cut.factor(charge) * ms for charge, ms in charges) / sum(ms for _, ms in charges)
             stack = place.clock.stack
             return cut.factor(

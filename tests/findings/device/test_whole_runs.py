@@ -93,3 +93,19 @@ def test_a_wait_that_no_window_saw_is_not_stated_as_fact(tmp_path):
     assert "No detailed window saw it" in finding.why
     assert "no change" not in finding.fix
     assert not found(report, "launch-queue-full")
+
+
+def test_waits_for_batches_that_no_window_saw_are_input(tmp_path):
+    """Workers deliver in bursts, and get ahead while a window slows the loop."""
+
+    def step(p):
+        p.python(1, 0.2)
+        with p.fetch(1, 40 if p.step % 4 == 0 and p.hardware.tracing == 1 else 0.05):
+            pass
+        p.op(2, "aten::linear", 0.1)
+
+    report = recorder.record(tmp_path / "run", [recorder.Loop(step, 200, batch_size=32)]).report()
+    (loop,) = report.loops
+    assert loop.verdict == "input" and loop.share["host"] < 0.05
+    assert not found(report, "hot-line")
+    assert report.findings[0].saves == pytest.approx(loop.share["input"], abs=0.1)

@@ -67,7 +67,9 @@ def account_for(run: SavedRun, record: LoopRecord) -> Account | None:
     table = LibraryStacks(run.recording.stacks, run.sources)
     traced = merged.traced if merged else Traced()
     clock = reconcile_by_module(traced, samples, timing.ticks, timing.host_ms, table)
-    host = HostTimes(clock, _shares(samples, on_device=record.on_device))
+    host = HostTimes(
+        clock, _shares(samples, on_device=record.on_device), scaled(_in_fetches(samples), timing.fetch_ms)
+    )
     if merged is None:
         ledger = without_windows(host, timing)
     else:
@@ -147,18 +149,24 @@ def _shares(samples: dict[Place, float], on_device: bool) -> dict[int, Share]:
     return shares
 
 
+def _in_fetches(samples: dict[Place, float]) -> dict[int, float]:
+    times: dict[int, float] = defaultdict(float)
+    for place, ms in samples.items():
+        if place.part:
+            times[place.stack] += ms
+    return times
+
+
 def _fetching(account: Account, host: HostTimes) -> dict[int, float]:
     """The host's time in fetches by stack, whether or not the device was idle meanwhile."""
-    times: dict[int, float] = defaultdict(float)
     if account.merged and account.merged.on_device:
-        for place, ms in account.samples.items():
-            if place.part:
-                times[place.stack] += ms
+        times = _in_fetches(account.samples)
         # A stack inside the dataset does nothing but fetch, and its clock is the better figure.
         inside = {charge.site.stack for charge in account.ledger.charges if charge.share == "input"}
         outside = {place.stack for place in account.samples if not place.part}
         times |= {stack: host.clock.get(stack, 0.0) for stack in (inside | set(times)) - outside}
         return scaled(times, account.timing.fetch_ms)
+    times = defaultdict(float)
     for charge, ms in account.ledger.charges.items():
         if charge.share == "input":
             times[charge.at] += ms

@@ -25,6 +25,7 @@ _UNEXPLAINED = Charge(MISSING, "unknown", "missing", NO_STACK)
 class HostTimes:
     clock: dict[int, float]  # by stack, for the whole run
     shares: dict[int, Share]  # for stacks that no window saw, what the samples suggest
+    fetching: dict[int, float]  # the part of `clock` that went to fetches
     # Filled in with a device: by stack, the host's real work over its work in the windows.
     scale: dict[int, float] = field(default_factory=dict)
 
@@ -118,7 +119,7 @@ def scale_on_device(merged: Merged, host: HostTimes, timing: Timing) -> Ledger:
 
     charges = scaled(device, busy)
     for stack, ms in idle.items():
-        charges |= scaled(exposed[stack], ms) if exposed[stack] else {_unseen(stack, host): ms}
+        charges |= _idle_charges(stack, ms, exposed[stack], host)
     ledger = _ledger(window, timing, charges)
     ledger.clock = _clock(window, host.clock)
     if window.busy_ms is not None:
@@ -149,6 +150,17 @@ def _expose(most: float, rooms: dict[int, float], idle: dict[int, float]) -> flo
     for stack, ms in scaled(rooms, taken).items():
         idle[stack] += ms
     return taken
+
+
+def _idle_charges(stack: int, ms: float, seen: dict[Charge, float], host: HostTimes) -> dict[Charge, float]:
+    """Workers deliver in bursts, and a window may hold no wait for them. The time in fetches was measured."""
+    charges = scaled(seen, ms) if seen else {_unseen(stack, host): ms}
+    others = {charge: time for charge, time in charges.items() if charge.share != "input"}
+    room = max(host.clock[stack] - host.fetching.get(stack, 0.0), 0.0)
+    if stack in host.fetching and (excess := sum(others.values()) - room) > 0:
+        fetch = Charge(Site(stack, None), "input", "host", stack)
+        charges |= scaled(others, room) | {fetch: charges.get(fetch, 0.0) + excess}
+    return charges
 
 
 def without_windows(host: HostTimes, timing: Timing) -> Ledger:
