@@ -32,6 +32,12 @@ class Results(queue.Queue):
         busy()
         super().put(item)
 
+def drive(model, x, optimizer):
+    for _ in range(60):
+        busy()
+        model(x).sum().backward()
+        optimizer.step()
+
 def learn(act, update, extra):
     for _ in range(6):
         for _ in range(5):
@@ -165,6 +171,15 @@ def test_a_costly_call_into_a_library_is_named_with_no_gain(tmp_path):
     (finding,) = recorded.report.findings
     assert (finding.id, finding.where, finding.saves) == ("hot-line", recorded.script.where("costly"), None)
     assert "inside `simulator`" in recorded.report.loops[0].coverage.unseen
+
+
+@pytest.mark.usefixtures("_simulator")
+def test_a_line_from_which_a_library_runs_the_loop_is_neither_named_nor_said_to_be_checked(tmp_path):
+    body = "simulator.drive(model, x, optimizer)"
+    report = running.record(tmp_path, body, START).report
+    assert report.loops[0].windows and not report.findings
+    assert "inside `simulator`" in report.loops[0].coverage.unseen
+    assert "Python around the model" not in report.loops[0].coverage.checked
 
 
 @pytest.mark.usefixtures("_simulator")

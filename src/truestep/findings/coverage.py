@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from truestep.findings.detail.phrases import listed
 from truestep.findings.evidence import Evidence
+from truestep.findings.host.spots import is_own_loop
 from truestep.findings.input.fetching import fetching_of
 
 _NOTABLE = 0.1
@@ -18,7 +19,10 @@ def coverage_of(evidence: Evidence) -> tuple[list[str], list[str]]:
     fetches = fetching_of(evidence) if account else any(window.fetches for window in windows)
     checks = {
         "data loading": fetches,
-        "Python around the model": account and windows and account.timing.timed and account.record.last_line,
+        "Python around the model": account
+        and windows
+        and account.timing.timed
+        and is_own_loop(evidence, account.record.frame),
         "stalls and slowdowns": sampled,
         "GPU waits, copies and launches": waits,
         "needless gradients": windows and not ledger.incomplete and not _trains(evidence),

@@ -242,9 +242,16 @@ def _updating(evidence: Evidence) -> set[int]:
 def starts_loop(evidence: Evidence, spot: Spot) -> bool:
     """Whether it is a call in which a library runs a loop, and not one named part of that."""
     loops = evidence.recording.loops if evidence.recording else []
-    if spot.activity or not spot.path or isinstance(spot.path[-1], Loop):
+    if spot.activity or not spot.path:
         return False
-    return any(loop.frame in spot.lines and loop.last_line is None for loop in loops)
+    return any(loop.frame in spot.lines and not is_own_loop(evidence, loop.frame) for loop in loops)
+
+
+def is_own_loop(evidence: Evidence, frame: Frame | None) -> bool:
+    """Whether a loop's line is a loop of the user's, and not a call in which a library runs one."""
+    path = path_to(evidence, frame) if frame else []
+    nodes = [*path[-1:], *ast.walk(head_of(path[-1]) or ast.Pass())] if path else []
+    return any(isinstance(node, Loop | ast.comprehension) for node in nodes)
 
 
 def fills_cache(evidence: Evidence, stack: int) -> bool:
