@@ -55,3 +55,15 @@ def test_emptying_the_cache_gains_what_a_simulated_rerun_gains(tmp_path):
 
     finding = only(simulated(tmp_path, EMPTYING, slow), "cleanup-in-loop")
     assert finding.saves == pytest.approx(rerun_gain(slow, mended), abs=0.05)
+
+
+def test_collecting_by_hand_stays_where_pythons_own_collector_is_off(tmp_path):
+    def step(p):
+        p.op(2, "aten::linear", 2)
+        p.python(3, 20)
+
+    source = "for step in range(steps):\n    model(batch)\n    gc.collect()\n"
+    for name, ending, count in [("on", "", 1), ("off", "def set_up(): gc.disable()", 0)]:
+        (tmp_path / name).mkdir()
+        report = simulated(tmp_path / name, source + ending, step, device=False)
+        assert len(found(report, "cleanup-in-loop")) == count

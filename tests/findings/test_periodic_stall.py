@@ -38,6 +38,14 @@ def test_the_gain_is_that_of_saving_ten_times_less_often(tmp_path):
         ("path)", "buffer)\n        buffer = io.BytesIO()", "train"),
         ("path)", "path)\nmodel.load_state_dict(torch.load(path))", "train"),
         ("step % 20 == 19", "loss < best", "train"),
+        ("== 19", "== 19 and loss < min(losses)", "train"),
+        (
+            "backward()\n    if step % 20 == 19",
+            "backward(); best = min(best, loss)\n    if loss == best",
+            "train",
+        ),
+        ("model(batch).backward()", "if (loss := learn()) > best: continue", "train"),
+        ("torch.save(model.state_dict(), path)", "torch.save(features, f'{step}.pt')", "train"),
         ("model.state_dict()", "advance(model)", "train"),
     ],
     ids=[
@@ -47,6 +55,10 @@ def test_the_gain_is_that_of_saving_ten_times_less_often(tmp_path):
         "not a file",
         "read at the end",
         "the best so far",
+        "the best of those counted",
+        "equal to the best",
+        "the others leave early",
+        "data for a new file each time",
         "work in its arguments",
     ],
 )
@@ -54,6 +66,20 @@ def test_a_save_that_something_may_need_is_named_but_not_thinned_out(tmp_path, o
     report = simulated(tmp_path, SAVING.replace(old, new), saving(100), 400, kind=kind, device=False)
     finding = only(report, "periodic-stall")
     assert finding.at_most and not skips(finding)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("path", "f'{step}.pt'"),
+        ("model.state_dict()", "model"),
+        ("== 19", "== 19 and step > 0 and rank == 0"),
+    ],
+    ids=["numbered checkpoints", "one file", "more conditions that are fixed"],
+)
+def test_a_routine_checkpoint_is_thinned_out(tmp_path, old, new):
+    report = simulated(tmp_path, SAVING.replace(old, new), saving(100), 400, device=False)
+    assert "less often" in only(report, "periodic-stall").fix
 
 
 def test_an_if_that_holds_more_than_the_save_keeps_its_period(tmp_path):

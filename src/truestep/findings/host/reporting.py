@@ -8,7 +8,7 @@ from typing import Literal
 
 from truestep.findings.detail.names import imported, own_nodes
 from truestep.findings.detail.phrases import with_code
-from truestep.findings.detail.statements import called, calls_in, holds, is_alone, quoted, tree_of
+from truestep.findings.detail.statements import argument, called, calls_in, holds, is_alone, quoted, tree_of
 from truestep.findings.evidence import Evidence
 from truestep.findings.host.spots import Loop, Spot, path_to
 
@@ -34,6 +34,7 @@ _SAVES = (
     "pandas.*.to_csv",
 )
 _DUMPS = ("json.dump", "pickle.dump")  # which may as well write to a pipe
+_STATES = ("state_dict", "weight", "parameters", "save_pretrained")
 _READS_BACK = ("torch.load", "numpy.load*", "safetensors.*.load_file", "json.load", "pickle.load")
 # Calls that change nothing, and so may be among such a statement's arguments.
 _PURE = (
@@ -108,9 +109,8 @@ def less_often(evidence: Evidence, spot: Spot, loop: Loop | None) -> str | None:
             f"Have the trainer do it {RARER} times less often: see `save_steps` and `logging_steps` in "
             "Transformers, or `every_n_epochs` and `log_every_n_steps` in Lightning."
         )
-    if kind == "save" and not (
-        _trains(evidence) and _is_routine(evidence, spot) and _is_left_on_disk(evidence, spot)
-    ):
+    tests = (_is_routine, _is_snapshot, _is_left_on_disk)
+    if kind == "save" and not (_trains(evidence) and all(test(evidence, spot) for test in tests)):
         return None
     text = f"It only {kind}s. Do that {RARER} times less often, which is what the gain assumes"
     text += ", and once more at the end." if kind == "save" else "."
@@ -122,13 +122,54 @@ def less_often(evidence: Evidence, spot: Spot, loop: Loop | None) -> str | None:
 
 def _is_routine(evidence: Evidence, spot: Spot) -> bool:
     """Whether only a count decides when it runs. A save of the best model so far is needed each time."""
-    path = [node for frame in evidence.frames(min(spot.stacks)) for node in path_to(evidence, frame)]
-    inside = dropwhile(lambda node: not isinstance(node, Loop), path)
-    return all(
-        any(isinstance(each, ast.Mod | ast.Eq) for each in ast.walk(node.test))
-        for node in inside
-        if isinstance(node, ast.If)
+    path = _from_loop(evidence, spot)
+    around = [node.test for node, _ in path if isinstance(node, ast.If)]
+    if not all(any(isinstance(each, ast.Mod | ast.Eq) for each in ast.walk(test)) for test in around):
+        return False
+    leaving = [
+        each.test
+        for node, line in path
+        for each in own_nodes(node)
+        if isinstance(each, ast.If) and each.lineno < line
+        if isinstance(each.body[-1], ast.Continue | ast.Return)
+    ]
+    nodes = [node for test in around + leaving for node in ast.walk(test)]
+    remainders = (node for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod))
+    changing = _assigned(path) - {_name(each) for node in remainders for each in ast.walk(node)}
+    return not any(_name(n) in changing or (isinstance(n, ast.Call) and called(n) != "len") for n in nodes)
+
+
+def _is_snapshot(evidence: Evidence, spot: Spot) -> bool:
+    """Whether the next one takes its place. Data that goes to a new file each time is a result."""
+    file, code = spot.frame.file, spot.block or spot.code
+    calls = {imported(evidence, file, call.func): call for call in calls_in(code)}
+    searched = tree_of(evidence, file) if "torch.save" in calls else code
+    if searched and any(getattr(node, "attr", "") in _STATES for node in ast.walk(searched)):
+        return True
+    if "save_image" in spot.calls or "savefig" in spot.calls:
+        return True
+    call = calls.get("open") or next(calls_in(code))
+    target = argument(call, int(call is calls.get("torch.save")), "f")
+    return target is not None and _assigned(_from_loop(evidence, spot)).isdisjoint(
+        map(_name, ast.walk(target))
     )
+
+
+def _from_loop(evidence: Evidence, spot: Spot) -> list[tuple[ast.stmt, int]]:
+    """The statements that lead from the outermost loop to a spot, each with the line that it holds."""
+    frames = evidence.frames(min(spot.stacks))
+    path = [(node, frame.line) for frame in frames for node in path_to(evidence, frame)]
+    return list(dropwhile(lambda pair: not isinstance(pair[0], Loop), path))
+
+
+def _assigned(path: list[tuple[ast.stmt, int]]) -> set[str]:
+    nodes = [each for node, _ in path if not isinstance(node, ast.ClassDef) for each in ast.walk(node)]
+    stored = {_name(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
+    return (stored | {node.arg for node in nodes if isinstance(node, ast.arg)}) - {"", "self"}
+
+
+def _name(node: ast.AST) -> str:
+    return str(getattr(node, "id", "") or getattr(node, "attr", ""))
 
 
 def _is_left_on_disk(evidence: Evidence, spot: Spot) -> bool:
