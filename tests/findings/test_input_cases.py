@@ -61,7 +61,7 @@ def test_starved_gpu_on_a_simulated_device_gives_the_idle_share(tmp_path, on_dev
     report = recorder.record(tmp_path / "run", **cases.starved_gpu(on_device)).report()
     finding = only(report, "per-sample-transform")
     assert "leaves the GPU idle" in finding.why and "`RandomRotation`" in finding.why
-    for option in ("transform=", "batch_transform=", "device=DEVICE"):
-        assert option in code_of(finding)
+    assert "transform=" in code_of(finding) and "batch_transform=" in code_of(finding)
+    assert ("device=DEVICE" in code_of(finding)) == on_device  # the loop itself uploads nothing
     assert 0.3 < finding.saves <= 1 - report.loops[0].device_busy + 0.15
     assert not (on_device and found(report, "worker-count"))

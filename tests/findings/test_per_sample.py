@@ -173,3 +173,24 @@ def test_a_plain_trace_shows_rows_picked_one_by_one(tmp_path):
             inputs.sum()
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
     assert "512 rows" in only(report_from_path(tmp_path / "trace.json"), "per-sample-loading").why
+
+
+@pytest.mark.parametrize(
+    ("step", "uploads"),
+    [
+        ("images, labels = images.to(device), labels.to(device); labels.sum()", True),
+        ("images.to(device); len(labels)", True),
+        ("images.to(device); labels.numpy()", False),
+        ("images.to(torch.float32); labels.to(device)", False),
+    ],
+)
+def test_batches_go_to_the_device_only_if_the_loop_sends_all_of_them_there(tmp_path, step, uploads):
+    data = "device = 'cpu'" + PICTURES.format(more="", transform="T.RandomHorizontalFlip()")
+    loop = f"for images, labels in loader:\n    {step}\n    learn(x, y)"
+    (finding,) = (each for each in record(tmp_path, data + loop).report.findings if "Loader(" in each.fix)
+    assert ("device=device" in code_of(finding)) == uploads
+
+
+def test_a_cache_would_miss_what_the_loop_adds_to_the_dataset(tmp_path):
+    body = f"{RECORDS}loader = DataLoader(data, 256){LOOP}    data.records.extend(data.records[:256])"
+    assert only(record(tmp_path, body).report, "per-sample-loading").changes_results

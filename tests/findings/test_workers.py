@@ -71,7 +71,7 @@ def test_options_that_are_unpacked_into_the_call_are_overridden_and_not_repeated
     assert (loader.num_workers, loader.persistent_workers) == (1, True)
 
 
-def test_a_call_in_another_file_is_only_a_guess_at_where_the_loader_was_made(tmp_path, monkeypatch):
+def test_a_call_in_another_file_is_not_taken_for_where_the_loader_was_made(tmp_path, monkeypatch):
     maker = """
 import time
 from torch.utils.data import DataLoader
@@ -92,7 +92,9 @@ def each(loader):
         for batch in each(loader):
             learn(x, y)
     """
-    assert is_sketch(only(record(tmp_path, body).report, "worker-restart"))
+    finding = only(record(tmp_path, body).report, "worker-restart")
+    assert is_sketch(finding) and "loader_maker" not in finding.fix
+    assert code_of(finding).endswith("DataLoader(..., persistent_workers=True)")
 
 
 def test_workers_started_for_each_short_epoch_are_kept(tmp_path):
@@ -104,8 +106,9 @@ def test_workers_started_for_each_short_epoch_are_kept(tmp_path):
     assert not finding.changes_results
 
 
-def test_kept_workers_would_miss_what_the_loop_changes_in_the_dataset(tmp_path):
-    body = EPOCHS.format(more="") + "    loader.dataset.tensors = table(12).tensors"
+@pytest.mark.parametrize("change", [" = table(12).tensors", "[0].mul_(2)"], ids=["assigned", "in place"])
+def test_kept_workers_would_miss_what_the_loop_changes_in_the_dataset(tmp_path, change):
+    body = EPOCHS.format(more="") + f"    loader.dataset.tensors{change}"
     assert only(record(tmp_path, body).report, "worker-restart").changes_results
 
 

@@ -8,7 +8,8 @@ from functools import partial
 from truestep.attribution.intervals import covering
 from truestep.findings.detail.names import imported
 from truestep.findings.detail.phrases import duration, listed
-from truestep.findings.host.quoting import draws, line_list
+from truestep.findings.detail.statements import called
+from truestep.findings.host.quoting import draws, line_list, names_in, step_loop
 from truestep.findings.input.construction import WORKER_OPTIONS, construction_of, device_name
 from truestep.findings.input.fetching import Fetching, Line, Piece
 from truestep.findings.input.getitem import SOURCE, VALUE, Column, columns_of
@@ -42,10 +43,10 @@ def batching_of(fetching: Fetching) -> Batching | None:
     if feed.loader != "DataLoader" and not (feed.loader == "Loader" and own and not facts.source_is_fast):
         return None
     # Its own work on a batch is not the dataset's, and it may have a cache already.
-    if feed.loader == "Loader" and {"cache", "transform", "batch_transform"} & set(
-        construction_of(fetching).options
-    ):
-        return None
+    if feed.loader == "Loader":
+        made = construction_of(fetching)
+        if not made.found or {"cache", "transform", "batch_transform"} & set(made.options):
+            return None
     staying = set(facts.per_sample_transforms)
     note = (
         f" {listed(f'`{name}`' for name in facts.per_sample_transforms)} will still run on each sample."
@@ -157,7 +158,8 @@ def _batching(
 ) -> Batching:
     made = construction_of(fetching)
     transforms = fetching.facts.transforms or {"transform", "batch_transform"} & set(changes)
-    if (transforms or fetching.facts.on_device) and (device := device_name(fetching, made.frame)):
+    wanted = fetching.facts.on_device or (transforms and _uploads_all(fetching))
+    if wanted and (device := device_name(fetching, made.frame)):
         changes["device"] = device
         text += " Batches then arrive on the GPU." * (
             fetching.evidence.on_device and not fetching.facts.on_device
@@ -174,16 +176,54 @@ def _batching(
     total = sum(piece.ms for piece in pieces)
     if not total:
         return found(Cut())
-    left_ms = min(_batched_ms(fetching, pieces, "batch_transform" in changes), total)
+    left_ms = min(_batched_ms(fetching, pieces, "batch_transform" in changes, "device" in changes), total)
     if fetching.workers:
         return found(fetching.cut_to(fetching.work_ms - total + left_ms), pieces)
     return found(fetching.cut(dict.fromkeys(pieces, left_ms / total)), pieces)
 
 
-def _batched_ms(fetching: Fetching, pieces: list[Piece], finishing: bool) -> float:
+def _uploads_all(fetching: Fetching) -> bool:
+    """Whether the loop uses no part of a batch where it is. Labels often stay behind, for NumPy."""
+    loop = step_loop(fetching.evidence)
+    if not isinstance(loop, ast.For):
+        return False
+    counted = isinstance(loop.iter, ast.Call) and called(loop.iter) == "enumerate"
+    left = names_in(loop.target.elts[-1] if counted and isinstance(loop.target, ast.Tuple) else loop.target)
+    for statement in loop.body:
+        nodes = list(ast.walk(statement))
+        moved = {each for node in nodes if (whole := _moved_or_measured(node)) for each in ast.walk(whole)}
+        used = [node for node in nodes if isinstance(node, ast.Name) and node.id in left]
+        if any(isinstance(node.ctx, ast.Load) and node not in moved for node in used):
+            return False
+        # From `x = x.to(device)` on, the name stands for what is there already.
+        if isinstance(statement, ast.Assign):
+            left -= names_in(statement.targets[0])
+    return True
+
+
+def _moved_or_measured(node: ast.AST) -> ast.expr | None:
+    """The `x` of `x.to(device)`, `x.cuda()`, `x[0].shape` or `len(x)`."""
+    match node:
+        case ast.Call(ast.Attribute(_, "to"), [ast.Constant("cpu") | ast.Attribute(ast.Name("torch")), *_]):
+            return None
+        case (
+            ast.Call(ast.Attribute(value, "to" | "cuda" | "size"))
+            | ast.Attribute(value, "shape")
+            | ast.Call(ast.Name("len"), [value])
+        ) if isinstance(value, ast.Name | ast.Subscript):
+            return value
+    return None
+
+
+def _batched_ms(fetching: Fetching, pieces: list[Piece], finishing: bool, uploaded: bool) -> float:
     """A batch costs as much Python as a sample or two did. Moving and working out pixels stays."""
     python = 2 * sum(piece.ms for piece in pieces) / fetching.size
-    if fetching.evidence.on_device and not fetching.workers and (finishing or fetching.facts.transforms):
+    if (
+        uploaded
+        and fetching.evidence.on_device
+        and not fetching.workers
+        and (finishing or fetching.facts.transforms)
+    ):
         return python
     copying, arithmetic = _operator_times(fetching)
     resamplings = {

@@ -27,21 +27,23 @@ _WIDTH = 92
 
 @dataclass
 class Construction:
-    """Where the statement was not found, one that makes the same loader from the old one."""
+    """Where the statement was not found, a sketch of one."""
 
     place: str  # where the new code goes
     lead: str  # what comes before the call, such as "loader = "
     options: dict[str, str]
     frame: Frame | None  # the same, as a line
-    exact: bool = True  # False where the code needs adapting
+    found: bool = True
     in_loop: bool = False  # a new loader is made for each epoch
 
     def fix(self, text: str, *code: str) -> str:
-        return (with_code if self.exact else sketch)(text, *code)
+        return (with_code if self.found else sketch)(text, *code)
 
     def code(self, function: str = "DataLoader", /, **changes: str | None) -> str:
         """An option that is changed to None is left out."""
         options = {name: value for name, value in (self.options | changes).items() if value is not None}
+        if not self.found and function == "DataLoader":  # its other options are not known, and must stay
+            options = {"dataset": "...", **{name: value for name, value in changes.items() if value}}
         # What is unpacked into the call may hold the same options.
         if "**" in options and (given := [name for name in WORKER_OPTIONS if changes.get(name)]):
             pairs = ", ".join(f'"{name}": {options.pop(name)}' for name in given)
@@ -66,14 +68,13 @@ def construction_of(fetching: Fetching) -> Construction:
                 if called(call) in ("DataLoader", "Loader") and _fits(call, fetching):
                     found.setdefault(call, (frame, statement))
     named = [call for call, (_, node) in found.items() if node is loop or _target(node) == name is not None]
-    if len(calls := named or list(found)) != 1 or not _can_move(calls[0], found[calls[0]][1]):
+    calls = named or list(found)
+    # Nothing records where a loader was made. A call in another file may be one that never ran.
+    here = len(calls) == 1 and found[calls[0]][0].file == getattr(fetching.account.record.frame, "file", None)
+    if not here or not _can_move(calls[0], found[calls[0]][1]):
         old = name or "loader"
         options = {"dataset": f"{old}.dataset", "batch_sampler": f"{old}.batch_sampler"}
-        if not fetching.facts.default_collate:
-            options["collate_fn"] = f"{old}.collate_fn"
-        if fetching.workers:
-            options["num_workers"] = str(fetching.workers)
-        return Construction("before the loop", f"{old} = ", options, fetching.frame, exact=False)
+        return Construction("once, where it is made now", f"{old} = ", options, fetching.frame, found=False)
 
     call, (frame, statement) = calls[0], found[calls[0]]
     options = dict(zip(_POSITIONS, map(ast.unparse, call.args), strict=False))
@@ -82,11 +83,6 @@ def construction_of(fetching: Fetching) -> Construction:
     }
     where, path = line_name(frame, fetching.frame), path_to(evidence, frame)
     in_loop = any(isinstance(node, Loop) for node in path[:-1])
-    # Nothing records where a loader was made. A call in another file may be one that never ran.
-    if frame.file != getattr(fetching.account.record.frame, "file", None):
-        return Construction(
-            f"where it is made, which may be {where}", "loader = ", options, frame, False, in_loop
-        )
     if getattr(statement, "value", None) is call:
         lead = "return " if isinstance(statement, ast.Return) else f"{_target(statement) or 'loader'} = "
         return Construction(f"in place of {where}", lead, options, frame, in_loop=in_loop)

@@ -14,6 +14,7 @@ _READS = {
     *("mean", "std", "sum", "min", "max", "add", "sub", "mul", "div", "clamp", "abs", "log", "sqrt"),
     *("items", "keys", "values", "split", "strip", "lower", "format"),
 }
+_WRITES = {"append", "extend", "insert", "pop", "remove", "clear", "update", "sort", "reverse", "fill"}
 
 COPIES = " Each worker has its own copy of the dataset, which matters if that keeps state or an open file."
 
@@ -68,21 +69,31 @@ def is_steady(fetching: Fetching) -> bool:
 
 
 def is_changed(fetching: Fetching, attributes: set[str], variables: set[str] | None = None) -> bool:
-    """Whether a loop, or a method other than `__init__`, assigns to one of these or into it."""
+    """Whether a loop, or a method other than `__init__`, assigns to one of these or changes it in place."""
     for file in fetching.evidence.sources:
         for scope in ast.walk(tree_of(fetching.evidence, file)):
             method = isinstance(scope, Function) and scope.name != "__init__"
             if not (method or isinstance(scope, ast.For | ast.While)):
                 continue
-            for node in own_nodes(scope):
-                if isinstance(getattr(node, "ctx", None), ast.Store):
-                    while isinstance(node, ast.Subscript):
-                        node = node.value
-                    if getattr(node, "attr", "") in attributes:
-                        return True
-                    if not method and getattr(node, "id", "") in (variables or ()):
-                        return True
+            for node in filter(None, map(_changed_by, own_nodes(scope))):
+                while isinstance(node, ast.Subscript):
+                    node = node.value
+                if getattr(node, "attr", "") in attributes:
+                    return True
+                if not method and getattr(node, "id", "") in (variables or ()):
+                    return True
     return False
+
+
+def _changed_by(node: ast.AST) -> ast.AST | None:
+    match node:
+        case ast.Call(args=[shuffled]) if called(node) == "shuffle":
+            return shuffled
+        case ast.Call(ast.Attribute(owner, name)) if name in _WRITES or name.endswith("_") != name.endswith(
+            "__"
+        ):
+            return owner
+    return node if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) else None
 
 
 def _root(node: ast.expr) -> str:

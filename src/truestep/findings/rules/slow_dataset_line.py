@@ -85,7 +85,7 @@ def slow_reading(evidence: Evidence) -> Iterator[Proposal]:
         name = (
             pieces[0].name if " " in pieces[0].name or pieces[0].kind == "collate" else f"`{pieces[0].name}`"
         )
-        why = f"The costliest part of fetching is {name}, in a library: {fetching.cost(ms)}.{idle(evidence)}"
+        why = f"The costliest part of fetching is {name}: {fetching.cost(ms)}.{idle(evidence)}"
         cut = fetching.cut(dict.fromkeys(pieces, 0.0))
         yield Proposal("slow-dataset-line", fetching.frame, why, QUICKER, cut, at_most=True)
 

@@ -106,7 +106,7 @@ def _with_workers(fetching: Fetching, frame: Frame | None, why: str, count: int,
         changes = {"num_workers": str(count)} | ({"persistent_workers": "True"} if keep else {})
         # Options that are unpacked into the call cannot be left out, only set.
         off = {"num_workers": "0", "persistent_workers": "False", "prefetch_factor": "None"}
-        none = dict.fromkeys(WORKER_OPTIONS) | (off if "**" in made.options else {})
+        none = dict.fromkeys(WORKER_OPTIONS) | (off if "**" in made.options or not made.found else {})
         code = made.code(**(changes if count else none))
         fix = made.fix(f"{advice}: make this loader {made.place}.{doubt}", code)
     return Proposal(
