@@ -6,7 +6,7 @@ import re
 import torch
 
 from tests.findings.device.helpers import simulated
-from tests.running import Script, run_json
+from tests.running import Script, record, run_json
 from truestep.report.as_json import to_dict
 from truestep.report.from_path import report_from_path
 from truestep.report.from_run import report_from_run
@@ -78,3 +78,16 @@ def test_a_trace_says_that_it_has_no_lines_or_shapes(tmp_path):
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
     text = " ".join(render_text(report_from_path(tmp_path / "trace.json")).split())
     assert "source lines and Python's own time" in text and "tensors' shapes and types" in text
+
+
+def test_a_loop_that_trains_only_later_is_not_called_an_evaluation(tmp_path):
+    body = """
+    for step in range(160):
+        model(x)
+        if step >= 120:
+            model(x).sum().backward()
+            optimizer.step()
+    """
+    report = record(tmp_path, body).report
+    assert sorted(str(loop.kind) for loop in report.loops) == ["None", "train"]
+    assert any("its part before training began" in warning for warning in report.warnings)

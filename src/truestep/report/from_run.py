@@ -1,7 +1,7 @@
 """The report on a saved run."""
 
 from collections import defaultdict
-from itertools import accumulate
+from itertools import accumulate, dropwhile
 
 from truestep.attribution.whole_run.account import Account, account_for
 from truestep.findings.evidence import Evidence
@@ -28,9 +28,15 @@ def report_from_run(run: SavedRun) -> Report:
         )
     if not loops:
         warnings.append(_why_no_loop(recording))
-    for account, loop in zip(accounts, loops, strict=True):
+    for number, (account, loop) in enumerate(zip(accounts, loops, strict=True), 1):
         where = loop.where if len(loops) > 1 else None
         warnings += [_about(where, warning) for warning in account.ledger.warnings]
+        if _precedes_training(account.record, recording):
+            loop.kind = None
+            warnings.append(
+                f"The loop at {loop.where} is shown twice. Loop {number} is its part before "
+                "training began, in which a step is a call of the model."
+            )
 
     windows = [window for account in accounts for window in account.windows if window.timeline.work]
     device = None
@@ -40,6 +46,15 @@ def report_from_run(run: SavedRun) -> Report:
     evidence = [Evidence(a.ledger, a.stacks, a.windows, run.sources, a, recording) for a in accounts]
     report = Report(recording.title, device, loops, [], warnings, _outside(recording), run.sources)
     return add_findings(report, evidence)
+
+
+def _precedes_training(record: LoopRecord, recording: Recording) -> bool:
+    """Whether the same statement went on to train, as one that first fills a replay buffer does."""
+    if not (record.frame and record.beat == "model" and record.passes == 1):
+        return False
+    later = dropwhile(lambda other: other is not record, recording.loops)
+    trains = any(other.frame == record.frame and other.kind == "train" for other in later)
+    return trains and (record.last_line or 0) > record.frame.line  # one line may start a library's loops
 
 
 def _about(where: str | None, warning: str) -> str:
