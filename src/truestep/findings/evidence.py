@@ -21,6 +21,7 @@ class Evidence:
     recording: Recording | None = None
     # Only the costliest loop answers for the time between the passes of all loops.
     costliest: bool = True
+    others: "Sequence[Evidence]" = ()  # the run's other loops
     # The lines whose time the findings so far account for. Rules that run later leave them alone.
     named: set[Frame] = field(default_factory=set)
     failures: list[str] = field(default_factory=list)  # a warning for each rule that raised

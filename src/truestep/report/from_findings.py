@@ -19,8 +19,9 @@ def add_findings(report: Report, loops: Sequence[Evidence]) -> Report:
 
 def _findings(loops: Sequence[Evidence]) -> list[Finding]:
     """Largest gain first, unknown gains last."""
-    for evidence in loops[1:]:
-        evidence.costliest = False
+    for evidence in loops:
+        evidence.costliest = evidence is loops[0]
+        evidence.others = [other for other in loops if other is not evidence]
     judged = [(index, each) for index, evidence in enumerate(loops) for each in judge(evidence)]
     judged.sort(key=lambda pair: (pair[1].saves is None, -(pair[1].saves or 0.0), pair[0]))
     numbers = {each: number for number, (_, each) in enumerate(judged)}

@@ -8,6 +8,7 @@ import torch
 from tests.findings.device.helpers import CUDA, REAL_CARD, code_of, found, only
 from tests.findings.harm import is_sketch
 from tests.running import record
+from truestep.capture.limits import Limits
 
 PREAMBLE = """\
 import numpy as np
@@ -137,9 +138,7 @@ EVALUATION = """
     ["model.eval()\noutputs()", "outputs()", "for x in data:\n    learn(model(x).sum())\noutputs()"],
     ids=["with eval()", "without", "after training"],
 )
-def test_gradients_that_nothing_uses_are_named(tmp_path, device, ending, monkeypatch):
-    # With quicker kernels the loop is launch-bound, and that finding may account for the same time.
-    monkeypatch.setenv("NULL_GPU_KERNEL_US", "300")
+def test_gradients_that_nothing_uses_are_named(tmp_path, device, ending):
     recorded = run(tmp_path, textwrap.dedent(EVALUATION) + ending, device)
     finding = only(recorded.report, "grad-in-evaluation")
     assert (finding.where, finding.changes_results) == (recorded.script.where("forward"), False)
@@ -157,11 +156,42 @@ def test_gradients_that_nothing_uses_are_named(tmp_path, device, ending, monkeyp
         "for episode in range(2):\n    sum(outputs()).sum().backward()",
         "def test():\n    model.eval()\nfor episode in range(2):\n    sum(outputs()).sum().backward()",
         "model.eval()\nfor x in data:\n    torch.autograd.grad(model(x.requires_grad_()).sum(), x)",
+        "model.eval()\nsum(outputs()).sum().backward()",
+        "model.eval()\ntotal = 0\nfor x in data:\n    total = total + model(x).sum()\ntotal.backward()",
+        "for result in outputs():\n    result.sum().backward()\noptimizer.step()",
+        "for result in outputs() + outputs():\n    (result * 2).sum().backward()",
     ],
-    ids=["no_grad", "inference_mode", "frozen", "one backward", "rollouts", "eval() elsewhere", "saliency"],
+    ids=[
+        *("no_grad", "inference_mode", "frozen", "one backward", "rollouts", "eval() elsewhere", "saliency"),
+        *("kept after eval()", "summed after eval()", "one backward each", "a loop of backward passes"),
+    ],
 )
 def test_gradients_that_are_off_or_used_are_left_alone(tmp_path, ending):
     assert not found(run(tmp_path, textwrap.dedent(EVALUATION) + ending).report, "grad-in-evaluation")
+
+
+def test_an_evaluation_inside_the_training_loop_that_keeps_only_numbers_is_named(tmp_path):
+    ending = """
+    def check():
+        model.eval()
+        total = 0.0
+        for x in data:
+            result = model(x)  # check
+            total += result.sum().item()
+        model.train()
+    for step in range(12):
+        learn(model(data[0]).sum())
+        if step % 6 == 5:
+            check()
+    """
+    recorded = run(tmp_path, EVALUATION + ending)
+    assert only(recorded.report, "grad-in-evaluation").where == recorded.script.where("check")
+
+
+def test_a_rollout_that_a_limit_ends_before_its_backward_pass_is_left_alone(tmp_path):
+    body = EVALUATION + "    learn(sum(outputs()).sum())"
+    report = record(tmp_path, body, f"{PREAMBLE}device = 'cpu'\n", Limits(steps=30)).report
+    assert report.loops[0].windows and not found(report, "grad-in-evaluation")
 
 
 @on_each_device
@@ -187,6 +217,23 @@ def test_inference_that_uses_a_batchs_own_statistics_is_not(tmp_path):
             model(x)
     """
     assert only(run(tmp_path, body).report, "small-batch").changes_results
+
+
+@pytest.mark.parametrize(
+    ("step", "changes"),
+    [
+        ("model(x.view(2, -1)).max(1)", False),
+        ("model(x - x.mean(0))", True),
+        ("model(x / x.max())", True),
+        ("model(x)\n    if number == 150:\n        break", True),
+    ],
+    ids=["its size is spelled out", "along the batch", "over everything", "so many batches"],
+)
+def test_a_larger_batch_is_a_sketch_and_promises_the_same_only_for_separate_samples(tmp_path, step, changes):
+    body = "model = mlp(*[32] * 8).requires_grad_(False)\n"
+    body += f"loader = DataLoader(torch.randn(400, 32), 2)\nfor number, x in enumerate(loader):\n    {step}"
+    finding = only(run(tmp_path, body).report, "small-batch")
+    assert is_sketch(finding) and finding.changes_results == changes
 
 
 def test_larger_batches_in_training_are_marked_as_changing_results(tmp_path):

@@ -1,4 +1,4 @@
-"""Whether a loop's steps take separate samples, so that they could be taken together."""
+"""What goes into a loop's model, and what becomes of its results."""
 
 import ast
 from collections.abc import Collection, Iterator
@@ -10,6 +10,8 @@ from truestep.findings.evidence import Evidence
 # These take a model's result beside values that never reach the model.
 _GATHERS = {"append", "extend", "cat", "concatenate", "stack", "vstack", "hstack", "max", "min", "print"}
 _COUNTS = {"range", "trange", "count"}
+# What these give has no graph behind it.
+_READS = {"item", "tolist", "numpy", "detach", "argmax", "eq", "size", "float", "int", "len", "print"}
 
 
 @dataclass
@@ -56,6 +58,38 @@ def flow_into(loop: ast.For, model_lines: Collection[int]) -> Flow:
     targets = _names(loop.target, ast.Store)
     counts = any(called(call) in _COUNTS for call in calls_in(loop.iter))
     return Flow(bool(targets & (indexes if counts else needed)), bool(needed & assigned - targets))
+
+
+def keeps_graph(loop: ast.For, lines: Collection[int]) -> bool:
+    """Whether a result of the statements on these lines may outlive its step, with its graph."""
+    live, read = set[str](), set[str]()
+    for statement in sorted(_simple_statements(loop), key=lambda node: node.lineno):
+        read |= _names(statement, ast.Load) - live
+        builds = any(holds(statement, line) for line in lines)
+        value = getattr(statement, "value", None)
+        if isinstance(statement, ast.Expr) and isinstance(value, ast.Call) and called(value) in _GATHERS:
+            value = ast.Tuple(value.args, ast.Load()) if called(value) != "print" else None
+        if value is not None and _has_graph(value, live, builds):
+            targets = getattr(statement, "targets", [statement])
+            if any(not isinstance(n, ast.Name | ast.Tuple | ast.Store) for t in targets for n in ast.walk(t)):
+                return True
+            live |= _names(statement, ast.Store)
+    # A name that is read before it is given such a result carries it into the next step.
+    return bool(live & read - _names(loop.target, ast.Store))
+
+
+def _has_graph(node: ast.AST, live: set[str], builds: bool) -> bool:
+    if isinstance(node, ast.Compare | ast.JoinedStr):
+        return False
+    if isinstance(node, ast.Call):
+        # `float(loss)` reads a number, and `loss.float()` does not.
+        if called(node) in _READS and (isinstance(node.func, ast.Name) or called(node) != "float"):
+            return False
+        if builds:
+            return True
+    return getattr(node, "id", "") in live or any(
+        _has_graph(n, live, builds) for n in ast.iter_child_nodes(node)
+    )
 
 
 def _simple_statements(loop: ast.For) -> Iterator[ast.stmt]:

@@ -4,12 +4,13 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
-from math import prod
+from math import inf, prod
 
 from truestep.attribution.ledger import Charge, Site
 from truestep.findings.detail.names import own_nodes
 from truestep.findings.detail.operations import Operation, Operations, operations_of, width
 from truestep.findings.detail.phrases import sketch
+from truestep.findings.detail.samples import for_loop, keeps_graph
 from truestep.findings.detail.statements import (
     around,
     called,
@@ -38,7 +39,7 @@ def grad_in_evaluation(evidence: Evidence) -> Iterator[Proposal]:
     for operations in operations_of(evidence)[:1]:
         nodes = _nodes(operations)
         enough = sum(nodes.values()) >= _FEWEST_NODES * operations.steps
-        if enough and not _differentiated_later(evidence, next(iter(nodes)).site.stack):
+        if enough and not _differentiated_later(evidence, nodes):
             yield _proposal(evidence, operations, nodes)
 
 
@@ -53,35 +54,59 @@ def _nodes(operations: Operations) -> dict[Operation, int]:
     return {each: count for each, count in counts.items() if count > 0}
 
 
-def _differentiated_later(evidence: Evidence, stack: int) -> bool:
+def _differentiated_later(evidence: Evidence, nodes: dict[Operation, int]) -> bool:
     """Whether one backward pass may follow many of its steps, as after a rollout or a sum over batches."""
-    calls = [(file, call) for file in evidence.sources for call in calls_in(tree_of(evidence, file))]
-    # A call of `eval()` on the way to the loop says what is meant. One elsewhere says nothing.
-    for frame in evidence.frames(stack):
-        functions = [node for node in around(evidence, frame) if isinstance(node, ast.FunctionDef)]
-        nodes = own_nodes(functions[-1] if functions else tree_of(evidence, frame.file))
-        modes = [n for n in nodes if isinstance(n, ast.Call) and called(n) in ("eval", "train")]
-        if [called(call) for call in modes if call.lineno < frame.line][-1:] == ["eval"]:
-            return False
-    # Otherwise only a backward pass that has a loop of its own is ruled out.
-    ours = _loops_around(evidence, evidence.frames(stack))
-    for file, call in calls:
-        if called(call) in ("backward", "grad"):
-            for frames in _ways_to(evidence, file, call):
-                loops = _loops_around(evidence, frames)
-                if not loops or loops[-1] in ours:
+    frames = evidence.frames(next(iter(nodes)).site.stack)
+    loop, lines = for_loop(evidence), (loop_frame(evidence, each.site.stack) for each in nodes)
+    keeps = loop is None or keeps_graph(loop, {frame.line for frame in lines if frame})
+    others = {
+        e.account.record.frame: e for e in evidence.others if e.account and e.account.record.kind == "train"
+    }
+    if keeps and not all(map(_uses_own_graphs, others.values())):
+        return True
+    training = [around(evidence, frame)[-1:] for frame in others]
+    # A model that stores its own outputs is out of sight. Turning it to `eval()` says that none is meant to.
+    if not keeps and any(_follows_eval(evidence, frame) for frame in frames):
+        return False
+    # Otherwise a backward pass needs a loop of its own. If results are kept, it must be one of those above.
+    ours = _loops_around(evidence, frames)
+    for file in evidence.sources:
+        for call in calls_in(tree_of(evidence, file)):
+            for way in _ways_to(evidence, file, call, keeps) if called(call) in ("backward", "grad") else ():
+                loops = _loops_around(evidence, way)
+                if not loops or loops[-1] in ours or (keeps and not any([e] in training for e in loops)):
                     return True
     return False
 
 
-def _ways_to(evidence: Evidence, file: str, call: ast.Call) -> list[tuple[Frame, ...]]:
-    """The stacks from which a call was made. One outside any function may yet have come after a limit."""
+def _uses_own_graphs(loop: Evidence) -> bool:
+    """Whether a window shows that a training loop differentiates nothing that was built before it."""
+    for operations in operations_of(loop)[:1]:
+        numbered = [each for each in operations.all if each.operator.op.sequence >= 0]
+        first = min((each.operator.op.sequence for each in numbered if not each.backward), default=inf)
+        return all(each.operator.op.sequence >= first for each in numbered)
+    return False
+
+
+def _follows_eval(evidence: Evidence, frame: Frame) -> bool:
+    functions = [node for node in around(evidence, frame) if isinstance(node, ast.FunctionDef)]
+    nodes = own_nodes(functions[-1] if functions else tree_of(evidence, frame.file))
+    modes = [n for n in nodes if isinstance(n, ast.Call) and called(n) in ("eval", "train")]
+    return [called(call) for call in modes if call.lineno < frame.line][-1:] == ["eval"]
+
+
+def _ways_to(evidence: Evidence, file: str, call: ast.Call, keeps: bool) -> list[tuple[Frame, ...]]:
+    """The stacks from which a call was made. One that was not seen may yet have come after a limit."""
     lines = range(call.lineno, (call.end_lineno or call.lineno) + 1)
     stacks = (each.frames for each in evidence.stacks if each.frames)
-    seen = [frames for frames in stacks if frames[-1].file == file and frames[-1].line in lines]
+    if seen := [frames for frames in stacks if frames[-1].file == file and frames[-1].line in lines]:
+        return seen
     frame = Frame(file, call.lineno, "")
-    in_function = any(isinstance(node, ast.FunctionDef) for node in around(evidence, frame))
-    return seen if seen or in_function else [(frame,)]
+    functions = [node.name for node in around(evidence, frame) if isinstance(node, ast.FunctionDef)]
+    calls = (each for name in evidence.sources for each in calls_in(tree_of(evidence, name)))
+    if functions and not any(called(each) == functions[-1] for each in calls):
+        return []
+    return [()] if keeps else [] if functions else [(frame,)]
 
 
 def _loops_around(evidence: Evidence, frames: tuple[Frame, ...]) -> list[ast.stmt]:

@@ -95,4 +95,5 @@ def _fix(evidence: Evidence) -> str:
     )
     if fused := fusing(evidence):
         advice += f" For fewer kernels in the update, {fused}"
-    return sketch(advice, 'model = torch.compile(model, mode="reduce-overhead")')
+    # In place, so that its own methods use the compiled call, and its checkpoints keep their keys.
+    return sketch(advice, 'module.compile(mode="reduce-overhead")  # the nn.Module that is called')

@@ -201,7 +201,9 @@ def _proposal(evidence: Evidence, group: list[Spot], rounds: dict[Spot, float]) 
     first, ms = group[0], sum(spot.ms if spot in looping else spot.python_ms for spot in group)
     subject = "This line" if len(group) == 1 else f"The code on {line_list([spot.frame for spot in group])}"
     if first in looping:
-        why = f"{subject} works on one element at a time, in about {count:,.0f} rounds a step. That takes "
+        # One round of a comprehension may call the same operator several times.
+        often = f", in about {count:,.0f} rounds a step" * bool(first.inner_loop)
+        why = f"{subject} works on one element at a time{often}. That takes "
     else:
         why = f"{subject} converts through Python objects, one element at a time. That takes "
     cut = Cut(factor, skips=lambda wait: wait.site.stack in whole)

@@ -10,7 +10,7 @@ from truestep.attribution.intervals import covering
 from truestep.attribution.ledger import BACKWARD, Charge, Ledger
 from truestep.findings.detail.convolutions import CONVOLUTIONS, convolution_of
 from truestep.findings.detail.operations import Operation, Operations, operations_of
-from truestep.findings.detail.phrases import cost, sketch, with_code
+from truestep.findings.detail.phrases import cost, sketch
 from truestep.findings.detail.samples import Flow, flow_into, for_loop
 from truestep.findings.detail.statements import (
     argument,
@@ -35,6 +35,7 @@ _FEWEST_STEPS = 16
 _MOST_CALL_MS = 0.1  # the Python around one operator
 _LAYERS = CONVOLUTIONS | {"aten::linear"}
 _RECURRENT = {f"aten::{name}" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+_STATISTICS = {f"aten::{name}" for name in ("mean", "std", "var", "median", "max", "min", "amax", "amin")}
 # An operator on fewer elements than this takes no longer than one on none.
 _TINY = 10_000
 # A product reads its weights once, which takes about as long as multiplying this many rows by them.
@@ -188,23 +189,27 @@ def _proposal(
     if training:
         advice = "Use larger batches. That makes fewer updates, so the learning rate may need tuning."
     elif mixes:
-        advice = "Use larger batches. The step averages over its batch, so results can depend on the size."
+        advice = "Use larger batches. The step works across its batch, so results can depend on the size."
     else:
         advice = "Use larger batches."
     if size == 1:
         advice += " Samples must be of one shape, and code that expects a single one must take several."
+    else:
+        advice += " Code that relies on the size, or counts batches, must change with it."
     cut = Cut(lambda charge: 1 - parts.of(charge) * (1 - size / larger))
     line, code = _change(evidence, frame, larger)
-    changes = training or mixes or "drop_last" in code
-    fix = (with_code if line and size > 1 else sketch)(advice, code)
+    stops = any(isinstance(node, ast.Break) for node in ast.walk(for_loop(evidence) or ast.Pass()))
+    changes = training or mixes or stops or "drop_last" in code
+    fix = sketch(advice, code)
     return Proposal("small-batch", frame, why, fix, cut, changes_results=changes, goes_at=[line or frame])
 
 
 def _mixes_samples(evidence: Evidence) -> bool:
-    """Whether a step takes a loss, a mean of everything, or a batch's own statistics."""
+    """Whether a step takes a loss, or a statistic of everything or along the batch. Sums add up alike."""
     for each in operations_of(evidence)[0].all:
         values = each.inputs.values
-        if "loss" in each.name or (each.name == "aten::mean" and len(values) < 3):
+        across = len(values) < 2 or values[1] in (None, 0, (0,))
+        if "loss" in each.name or (each.name in _STATISTICS and across):
             return True
         if each.name == "aten::batch_norm" and values[5:6] != (False,):
             return True
