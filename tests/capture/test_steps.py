@@ -99,6 +99,33 @@ SCRIPTS = {
         """,
         {"train": 150},
     ),
+    "a prefetcher": (
+        """
+        def ahead(loader, count):
+            held = []
+            for batch in loader:
+                held.append(batch)
+                if len(held) > count:
+                    yield held.pop(0)
+            yield from held
+        for epoch in range(4):
+            for x, y in ahead(DataLoader(table(50)), 1):  # train
+                learn(x, y)
+            with torch.no_grad():
+                for x, y in ahead(DataLoader(table(6)), 3):  # test
+                    model(x)
+        """,
+        {"train": 200, "test": 24},
+    ),
+    "batches that are skipped": (
+        """
+        for epoch in range(3):
+            for step, (x, y) in enumerate(DataLoader(table(20))):  # train
+                if step >= 5:
+                    learn(x, y)
+        """,
+        {"train": 60},
+    ),
     "a comprehension": (
         """
         with torch.no_grad():
@@ -257,6 +284,7 @@ def test_steps_are_counted_as_a_person_would(tmp_path, name):
     body, expected = SCRIPTS[name]
     run = record(tmp_path, body)
     assert run.counts() == {run.script.where(tag): steps for tag, steps in expected.items()}
+    assert len(run.report.loops) == len(expected)
     assert not [warning for warning in run.report.warnings if "stopped early" in warning]
     for loop in run.report.loops:
         assert sum(site.true_ms for site in loop.sites) == pytest.approx(loop.step_ms, rel=0.01)

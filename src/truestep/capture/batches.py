@@ -8,7 +8,7 @@ from time import perf_counter_ns
 from types import FrameType
 from typing import Any
 
-from truestep.capture.beats import Beats
+from truestep.capture.beats import Beats, Tail
 from truestep.capture.feeds import Feeds
 from truestep.capture.libraries import Role, role_between
 from truestep.capture.passes import Loop, Pass
@@ -32,6 +32,8 @@ class Iteration:
     relays: bool = False
     gathers: bool = False  # all the batches of a step are taken before any is run
     gathered: int = -1  # the last fetch that did not begin a step of its own for that reason
+    ahead: int = 0  # the batches that were taken, beyond the first, before any was run
+    joined: int = 0  # those of them that began no step, and are counted as the loader runs out
     statement: Statement | None = None  # the loop that it drives, if it drives one
     led: Pass | None = None  # the pass whose steps are its batches
     fetches: int = 0
@@ -58,6 +60,7 @@ class Batches:
         self._feeds = Feeds()
         self._loops: dict[tuple[object, ...], Loop] = {}
         self._guesses: dict[tuple[Statement, int], Pass] = {}
+        self._tails: dict[tuple[Statement | None, int], Tail] = {}
 
     def open(self, loader: object, frame: FrameType, relays: bool = False) -> Iteration | None:
         """`iter(loader)` begins, or with `relays` that of a trainer's wrapper around it."""
@@ -89,7 +92,11 @@ class Batches:
     def fetched(self, iteration: Iteration, spent: bool) -> None:
         self._stop_clock(iteration, restart=spent or iteration.fetches == 1)
         if spent and iteration.gathered != iteration.fetches - 1:
-            self._end_pass(iteration, spent=True)
+            led = iteration.led
+            self._end_pass(iteration, spent=True, unseen=iteration.joined)
+            if led and led.worked and iteration.ahead and led.statement.header_end:
+                tail = Tail(led.statement, iteration.ahead)
+                self._beats.tail = self._tails[led.statement, iteration.feed.id] = tail
 
     def end_training(self) -> None:
         """A trainer has run the last step of its epoch."""
@@ -117,13 +124,15 @@ class Batches:
         if led := iteration.led:
             self._end_pass(iteration, spent=led.worked)
 
-    def _end_pass(self, iteration: Iteration, spent: bool) -> None:
+    def _end_pass(self, iteration: Iteration, spent: bool, unseen: int = 0) -> None:
+        """`unseen` steps are still to run, on batches that were read ahead."""
         steps = self._steps
         led, iteration.led = iteration.led, None
         if led in steps.passes:
             self._return_to(led)
             led.step.spent |= spent
-            steps.leave(exact=True)
+            led.step.count += unseen
+            steps.leave(exact=not unseen)
         elif not led and steps.passes and steps.passes[-1].statement == iteration.statement:
             # The shorter of two zipped loaders has run out.
             steps.passes[-1].step.spent = True
@@ -137,7 +146,7 @@ class Batches:
                 steps.offer_window()
             elif iteration.gathers and not iteration.led.step.worked:
                 iteration.gathered = iteration.fetches
-            else:
+            elif not self._reads_ahead(iteration, iteration.led):
                 steps.next_step(iteration if iteration.gathered < 0 else None)
         elif self.relaying:
             self._note_feed(iteration)
@@ -158,6 +167,16 @@ class Batches:
         else:
             self.fetching = iteration
             iteration.began = perf_counter_ns()
+
+    def _reads_ahead(self, iteration: Iteration, led: Pass) -> bool:
+        """Whether this fetch only fills a prefetcher. Until a pass has shown that, it may skip a batch."""
+        if led.worked or led.step.worked:
+            return False
+        iteration.ahead += 1
+        tail = self._tails.get((led.statement, iteration.feed.id))
+        joins = tail is not None and tail.ran and iteration.ahead <= tail.steps
+        iteration.joined += joins
+        return joins
 
     def _note_feed(self, iteration: Iteration) -> None:
         passes = self._steps.passes
@@ -182,6 +201,8 @@ class Batches:
 
     def _enter(self, iteration: Iteration, statement: Statement, frame: FrameType) -> None:
         steps, feed = self._steps, iteration.feed
+        if (tail := self._beats.tail) and tail.statement == statement:
+            self._beats.tail = None
         if not statement.header_end:  # a library runs it
             users = self._places.user_frames(frame)
             self._places.starters.add(statement.frame)

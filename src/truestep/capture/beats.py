@@ -4,6 +4,7 @@ A beat is one kind of event inside one loop statement. A step ends when the same
 round again, so two optimizers in a step count once. The first beat seen leads until a better one shows up.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from truestep.capture.passes import Loop, Pass, Step
@@ -35,8 +36,19 @@ class _Beat:
     interrupted: tuple[Pass, int] | None = None  # the step that it last suspended
 
 
+@dataclass(eq=False, slots=True)
+class Tail:
+    """The last steps of a `for` over a prefetcher, which run once its loader is exhausted."""
+
+    statement: Statement
+    steps: int
+    updates: Counter[tuple[int, Subject]] = field(default_factory=Counter)
+    ran: bool = False
+
+
 class Beats:
     def __init__(self, places: Places, steps: Steps) -> None:
+        self.tail: Tail | None = None
         self._places = places
         self._steps = steps
         self._beats: dict[tuple[Beat, bool, Statement], _Beat] = {}
@@ -50,6 +62,8 @@ class Beats:
         """
         steps = self._steps
         steps.leave_unless_inside(stack)
+        if self.tail and self._is_in(self.tail, kind, stack, subject):
+            return False
         current = steps.passes[-1] if steps.passes else None
         if current is None or current.feed is None or (quiet and not current.role):
             self.beat(kind, stack, subject, quiet)
@@ -93,6 +107,14 @@ class Beats:
         if beat.step is not current.step:
             beat.step, beat.earlier, beat.calls = current.step, beat.calls, set()
         beat.calls.add(call)
+
+    def _is_in(self, tail: Tail, kind: Beat, stack: int, subject: Subject) -> bool:
+        tail.updates[stack, subject] += kind != "model"
+        if self._places.is_inside(stack, tail.statement) and tail.updates[stack, subject] <= tail.steps:
+            tail.ran = True
+            return True
+        self.tail = None
+        return False
 
     def _leader(self) -> _Beat | None:
         passes = self._steps.passes
