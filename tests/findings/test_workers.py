@@ -149,3 +149,27 @@ def test_more_threads_than_cores_are_named_with_no_gain_claimed(threaded, machin
 
 def test_a_thread_for_each_core_is_fine(threaded):
     assert not found(reported(threaded, cores=16, threads=16), "thread-oversubscription")
+
+
+def test_loaders_fast_path_has_no_workers_to_keep_or_drop(tmp_path):
+    body = """
+    import truestep
+    loader = truestep.Loader(TensorDataset(torch.randn(40_000, 64)), 20_000, shuffle=True, num_workers=2)
+    for _ in range(20):
+        for batch in loader:
+            learn(x, y)
+    """
+    report = record(tmp_path, body).report
+    assert report.loops[0].share["input"] > 0.2
+    assert not [finding.fix for finding in report.findings if "worker" in finding.id + finding.why]
+
+
+@pytest.mark.filterwarnings("ignore:truestep.Loader")
+def test_a_loader_that_does_start_workers_stays_a_loader(tmp_path):
+    body = EPOCHS.format(more=", device='cpu', collate_fn=lambda rows: rows").replace(
+        "DataLoader", "truestep.Loader"
+    )
+    recorded = record(tmp_path, f"import truestep{body.replace('table(12)', 'range(12)')}")
+    code = code_of(only(recorded.report, "worker-restart"))
+    assert code.startswith("loader = truestep.Loader(") and "persistent_workers=True" in code
+    exec(code, dict(recorded.variables))

@@ -3,6 +3,7 @@
 import ast
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 
 from truestep.findings.detail.names import Function, visible_at
 from truestep.findings.detail.phrases import line_name, sketch, with_code
@@ -35,15 +36,17 @@ class Construction:
     frame: Frame | None  # the same, as a line
     found: bool = True
     in_loop: bool = False  # a new loader is made for each epoch
+    function: str = "DataLoader"
 
     def fix(self, text: str, *code: str) -> str:
         return (with_code if self.found else sketch)(text, *code)
 
-    def code(self, function: str = "DataLoader", /, **changes: str | None) -> str:
+    def code(self, function: str | None = None, /, **changes: str | None) -> str:
         """An option that is changed to None is left out."""
         options = {name: value for name, value in (self.options | changes).items() if value is not None}
-        if not self.found and function == "DataLoader":  # its other options are not known, and must stay
+        if not self.found and function is None:  # its other options are not known, and must stay
             options = {"dataset": "...", **{name: value for name, value in changes.items() if value}}
+        function = function or self.function
         # What is unpacked into the call may hold the same options.
         if "**" in options and (given := [name for name in WORKER_OPTIONS if changes.get(name)]):
             pairs = ", ".join(f'"{name}": {options.pop(name)}' for name in given)
@@ -69,12 +72,15 @@ def construction_of(fetching: Fetching) -> Construction:
                     found.setdefault(call, (frame, statement))
     named = [call for call, (_, node) in found.items() if node is loop or _target(node) == name is not None]
     calls = named or list(found)
+    made = partial(
+        Construction, function="truestep.Loader" if fetching.feed.loader == "Loader" else "DataLoader"
+    )
     # Nothing records where a loader was made. A call in another file may be one that never ran.
     here = len(calls) == 1 and found[calls[0]][0].file == getattr(fetching.account.record.frame, "file", None)
     if not here or not _can_move(calls[0], found[calls[0]][1]):
         old = name or "loader"
         options = {"dataset": f"{old}.dataset", "batch_sampler": f"{old}.batch_sampler"}
-        return Construction("once, where it is made now", f"{old} = ", options, fetching.frame, found=False)
+        return made("once, where it is made now", f"{old} = ", options, fetching.frame, found=False)
 
     call, (frame, statement) = calls[0], found[calls[0]]
     options = dict(zip(_POSITIONS, map(ast.unparse, call.args), strict=False))
@@ -85,14 +91,14 @@ def construction_of(fetching: Fetching) -> Construction:
     in_loop = any(isinstance(node, Loop) for node in path[:-1])
     if getattr(statement, "value", None) is call:
         lead = "return " if isinstance(statement, ast.Return) else f"{_target(statement) or 'loader'} = "
-        return Construction(f"in place of {where}", lead, options, frame, in_loop=in_loop)
+        return made(f"in place of {where}", lead, options, frame, in_loop=in_loop)
     in_loop |= (
         statement is loop
         and any(isinstance(node, Function) for node in path)
         and fetching.account.record.passes > 1
     )
     place = f"just before {where}, and use it on that line"
-    return Construction(place, "new__loader = ", options, frame, in_loop=in_loop)
+    return made(place, "new__loader = ", options, frame, in_loop=in_loop)
 
 
 def made_by_trainer(fetching: Fetching) -> bool:

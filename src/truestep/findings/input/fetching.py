@@ -64,7 +64,9 @@ class Fetching:
         self.evidence, self.account = evidence, account
         self.feed: Feed = max(account.record.feeds, key=lambda feed: feed.workers)
         self.facts = self.feed.facts or FeedFacts()
-        self.workers = self.feed.workers
+        # On its fast path, `truestep.Loader` takes `num_workers` and starts none.
+        started = self.feed.loader != "Loader" or any(part.in_workers for part in account.parts)
+        self.workers = self.feed.workers if started else 0
         self.size = self.feed.batch_size or 1
         self.ms = sum(part.ms for part in account.parts)  # that the loop spends in fetches
         self.rest_ms = max(evidence.ledger.step_ms - self.ms, evidence.ledger.busy_ms or 0.0)
