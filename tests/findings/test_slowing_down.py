@@ -75,3 +75,18 @@ def test_a_backward_pass_must_grow_steadily(tmp_path, backward_ms, grows):
     assert [(each.where[-2:], "detach()" in each.fix and each.changes_results) for each in findings] == [
         (":3", True)
     ] * grows
+
+
+def test_a_growing_wait_for_workers_is_not_blamed_on_the_loops_line(tmp_path):
+    body = """
+    class Crowded(Dataset):
+        def __len__(self):
+            return 100
+        def __getitem__(self, at):
+            time.sleep(0.002 + at / 5000)
+            return at
+    for batch in DataLoader(Crowded(), num_workers=1):
+        learn(x, y)
+    """
+    report = record(tmp_path, body).report
+    assert report.loops[0].verdict == "input" and not found(report, "slowing-down")

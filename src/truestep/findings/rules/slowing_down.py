@@ -55,8 +55,10 @@ def _quarter(evidence: Evidence, rows: list[Row]) -> _Quarter:
     spots, steps = spots_of(evidence), sum(row.measured for row in rows)
     times: dict[Spot, float] = defaultdict(float)
     for row in rows:
-        for place, time in row.samples.items():
-            if spot := spots.of(evidence.recording.places[place].stack):
+        for index, time in row.samples.items():
+            place = evidence.recording.places[index]
+            # The wait for workers grows out of proportion whenever they get less of the machine.
+            if place.part != "workers" and (spot := spots.of(place.stack)):
                 times[spot] += time / 1e6 / steps
     return _Quarter(
         median(map(mean_ms, rows)), times, sum(times.values()) / max(sum(r.ticks for r in rows), 1)
