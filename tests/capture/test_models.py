@@ -106,6 +106,13 @@ for width in range(1, 7):
     assert "slowing-down" not in [finding.id for finding in run.report.findings]
 
 
+@pytest.mark.parametrize("name", ["no loader", "inference"])
+def test_making_the_next_model_is_no_part_of_a_step(tmp_path, name):
+    run = record(tmp_path, BUILD.replace("0.02", "0.4") + SWEEPS[name][0])
+    quickest = min(loop.step_ms for loop in run.report.loops)
+    assert max(loop.step_ms for loop in run.report.loops) < quickest + 400 / 90 / 2
+
+
 @pytest.mark.parametrize("name", ["a loader", "no loader"])
 def test_a_step_limit_counts_all_the_trials_of_a_sweep(tmp_path, name):
     run = record(tmp_path, BUILD + SWEEPS[name][0], limits=Limits(steps=140))

@@ -251,9 +251,12 @@ class Steps:
         loop = current.loop
         may_change = not current.knows_model if current.feed else loop.steps >= _STEPS_OF_A_TRIAL
         if may_change and differ(loop.builds, builds):
-            if current.held[-1].count > 1:  # most of these ran the last one, so book the next step alone
-                loop.disturbed = 1
+            # A model is seen as a stretch begins. Other beats end one, most of which ran the last model.
+            if current.held[-1].count > 1 and loop.record.beat != "model":
+                loop.disturbed, current.held[-1].timed = 1, False
                 return loop
+            if loop.record.beat == "model":
+                self._untime_last(loop)
             loop = current.loop = self._sibling(loop, loop.record.kind, builds)
             if current.knows_model:  # with no loader, only now is a new pass seen to have begun
                 current.count, current.idle = sum(step.count for step in current.held), 0
@@ -261,6 +264,14 @@ class Steps:
         current.knows_model = True
         remember(loop.builds, builds)
         return loop
+
+    def _untime_last(self, loop: Loop) -> None:
+        """Its last step ran on until the next model was called, and so holds the making of that."""
+        waiting = [step for each, step in self._unfinished if each is loop]
+        if waiting:
+            waiting[-1].timed = False
+        elif loop.record.rows:
+            loop.record.rows[-1].timed = False
 
     def _sibling(self, loop: Loop, kind: LoopKind | None, builds: Builds) -> Loop:
         alike = [sibling for sibling in loop.siblings if sibling.record.kind == kind]
