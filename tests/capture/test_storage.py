@@ -78,6 +78,18 @@ def test_a_nearly_full_disk_is_left_to_the_program(tmp_path, disks):
     assert len(told) == 1 and str(storage.folder) in told[0]
 
 
+def test_a_run_moves_once_its_folder_cannot_be_made_again(tmp_path, disks):
+    told, folder = [], tmp_path / "out" / "run"
+    storage = Storage(folder, told.append)
+    storage.save(Recording(title="before"), in_loop=True)
+    shutil.rmtree(folder.parent)
+    folder.parent.write_text("the program's")
+    storage.save(Recording(title="after", finished=True), in_loop=False)
+    assert report_from_path(storage.folder).title == "after"
+    assert folder.parent.read_text() == "the program's"
+    assert len(told) == 1 and str(storage.folder) in told[0]
+
+
 def test_a_run_that_cannot_move_writes_nothing_to_a_nearly_full_disk(tmp_path, disks):
     storage = Storage(tmp_path / "rank-0", print)
     storage.may_move = False

@@ -60,9 +60,16 @@ class Storage:
             if not (waited and in_loop):
                 return
         self._missed = False
-        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:  # as when the program has put a file in its place
+            if not self.may_move:
+                raise
+            self._move(f"{self.folder} cannot be made again ({error.strerror})")
         if not has_room(self.folder, self._window_bytes):
-            self._move()
+            if not self.may_move:
+                raise _nearly_full()
+            self._move(f"The disk of {self.folder} is nearly full")
         for name, trace in self._windows.items():
             if not (path := self.folder / WINDOWS / name).exists():
                 write_whole(path, trace)
@@ -76,13 +83,12 @@ class Storage:
             self._failed = True
             self._tell(f"Could not save all of the run in {self.folder}: {error.strerror}.")
 
-    def _move(self) -> None:
-        if not self.may_move:
-            raise _nearly_full()
+    def _move(self, reason: str) -> None:
         old, self.folder = self.folder, spare_folder(self._window_bytes)
-        self._tell(f"The disk of {old} is nearly full, so the run is kept in {self.folder} instead.")
+        self._tell(f"{reason}, so the run is kept in {self.folder} instead.")
         shutil.rmtree(old / WINDOWS, ignore_errors=True)
-        (old / MANIFEST).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (old / MANIFEST).unlink()
         with contextlib.suppress(OSError):
             shutil.move(old / WORKERS, self.folder)
         with contextlib.suppress(OSError):
