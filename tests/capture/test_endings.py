@@ -126,6 +126,8 @@ def test_a_limit_unwinds_a_loop_on_another_thread_and_then_the_main_one(tmp_path
 
 def test_a_limit_ends_a_script_that_swallows_every_exception(tmp_path):
     body = """
+        log = open("log.csv", "w")
+        log.write("began")
         while True:
             try:
                 model(x)
@@ -134,6 +136,7 @@ def test_a_limit_ends_a_script_that_swallows_every_exception(tmp_path):
         """
     report, _ = run_json(Script.write(tmp_path, body), "--steps", "20")
     assert steps_in(report) == 20
+    assert (tmp_path / "log.csv").read_text() == "began"
 
 
 def test_an_existing_run_is_never_overwritten(tmp_path):

@@ -1,6 +1,8 @@
 """Recording one process of a run: the only one, a rank, or a script that launches ranks."""
 
 import contextlib
+import gc
+import io
 import os
 import platform
 import signal
@@ -180,9 +182,19 @@ class Recorder:
 
     def _force_stop(self) -> None:
         self.end(hurried=True)
-        with contextlib.suppress(Exception):
-            sys.stdout.flush()
+        _flush_files()
         os._exit(0)
+
+
+def _flush_files() -> None:
+    """As Python would in closing them. Not other pipes, which may be full with nobody to read them."""
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(Exception):
+                if each.writable() and each.seekable():
+                    each.flush()
 
 
 def child_recorder(plan: Plan, launch: Path, index: int) -> Recorder:
