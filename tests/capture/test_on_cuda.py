@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+import truestep
 from tests.running import PREAMBLE, record
 from truestep.capture import session
 
@@ -57,10 +58,11 @@ def test_a_stall_that_holds_a_save_is_counted(tmp_path, monkeypatch):
         "model(x)\n    with torch.cuda.stream(side): gpu(10)",
         "with torch.cuda.stream(torch.cuda.Stream()): model(x)\n    gpu(10)",
         "with side: gpu(10); model(x)",
+        "with torch.Stream(side.stream_id, side.device_index, side.device_type): gpu(10); model(x)",
     ],
 )
 def test_work_on_another_stream_is_part_of_the_step(tmp_path, work):
-    if work.startswith("with side") and not hasattr(torch.cuda.Stream, "__enter__"):
+    if work.startswith(("with side", "with torch.Stream")) and not hasattr(torch.cuda.Stream, "__enter__"):
         pytest.skip("a stream is no context manager in this torch")
     body = f"""
 side = torch.cuda.Stream()
@@ -160,6 +162,19 @@ def test_an_error_that_cuda_tells_us_of_reaches_the_program(tmp_path, monkeypatc
     assert run.variables["caught"] == (int(then == "break"), "NCCL error: remote process exited")
     assert sum(run.counts().values()) >= 15
     assert any("error on the GPU: NCCL error" in warning for warning in run.report.warnings)
+
+
+@pytest.mark.null_gpu
+@pytest.mark.parametrize("where", ["in the loop", "as the block ends"])
+def test_a_profile_block_raises_the_device_error_that_it_met(monkeypatch, where):
+    weights, steps = torch.nn.Linear(8, 1).cuda(), 0
+    with pytest.raises(RuntimeError, match="unspecified launch failure"), truestep.profile() as run:
+        for steps in range(1, 25):
+            weights(torch.ones(8, device="cuda")).backward()
+            if steps == (20 if where == "in the loop" else 24):
+                monkeypatch.setenv("NULL_GPU_FAULT", "once")
+    assert steps == (21 if where == "in the loop" else 24)
+    assert "error on the GPU" in str(run.report)
 
 
 def test_streams_can_be_chosen_in_compiled_code(tmp_path):

@@ -39,6 +39,7 @@ class DeviceClock:
         self._pending: deque[Mark] = deque()
         self.captures: set[int] = set()  # the ids of the graphs that are being captured, on any thread
         self.streams: set[tuple[int, int]] = set()  # chosen since the last mark: each id, with its device
+        self._unannounced: set[tuple[int, int]] = set()  # streams that were chosen where no hook sees it
         self._last: tuple[Any, int] | None = None  # the event that the device reached last, and when
         self._stream: Any = None  # the current one at the last mark
         self._spare: list[Any] = []
@@ -86,6 +87,14 @@ class DeviceClock:
                 time.sleep(min(max(waited / 50, _SHORTEST_NAP), _LONGEST_NAP))
         return not self._pending
 
+    def note_stream(self) -> None:
+        """Work begins. `with torch.Stream()` is all in C, so only now can such a stream be seen."""
+        if self._stream is not None:
+            stream = self._cuda.current_stream(self.index)
+            key = (stream.stream_id, stream.device_index)
+            if stream.stream_id != self._stream.stream_id and key not in self.streams:
+                self._unannounced.add(key)
+
     def look_again(self) -> None:
         """If no device was in use at the last look, the next mark looks, however soon it comes."""
         self._looked = -_LOOK_AGAIN
@@ -99,9 +108,9 @@ class DeviceClock:
     def _streams_in_use(self) -> list[Any]:
         current = self._cuda.current_stream(self.index)
         before, self._stream = self._stream, current
-        if not self.streams:
+        if not (self.streams or self._unannounced):
             return [current]
-        chosen, self.streams = self.streams, set()
+        chosen, self.streams = self.streams | self._unannounced, set()
         if before is not None:
             chosen.add((before.stream_id, before.device_index))
         # torch's own streams have odd ids. Any other but the default may have been destroyed since.

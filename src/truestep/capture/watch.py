@@ -53,7 +53,7 @@ class Watch:
         self.loaders = LoaderHooks(self.patches, places.code, self.batches, self.steps.cruise, guard)
         self.loaders.install(storage)
         self._hooks = Hooks(self.patches, places, self.batches, beats, self.steps, guard, adopt)
-        self._hooks.install(self._give_way, self.bound_window)
+        self._hooks.install(self._give_way, self._before_work)
         self._watch_streams()
         watch_graphs(self.patches, self.device, self._end_windows)
         shield_rendezvous(self.patches, connecting)
@@ -65,6 +65,10 @@ class Watch:
         """Close a window that is full. Not inside a backward pass, which would bring the session back."""
         if self.windows.owner and torch._C._current_graph_task_id() == -1 and self.windows.is_full():
             self.steps.close_window()
+
+    def _before_work(self) -> None:
+        self.bound_window()
+        self.device.note_stream()
 
     def _end_windows(self, reason: str) -> None:
         if self._profiler.allowed:
