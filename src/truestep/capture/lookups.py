@@ -6,6 +6,7 @@ call. Their methods are left alone: torch.fx swaps `Module.__call__`, dynamo nee
 and compiled code is thrown away when a method or the list of global hooks changes.
 """
 
+import dis
 import functools
 import sys
 from collections.abc import Callable
@@ -74,8 +75,11 @@ def module_calls(cruise: Cruise, announce: Announce) -> tuple[object, object]:
     In a short step, the first sleeps from the first call until `cruise.wake`. Where steps are counted from
     a model's calls it cannot, so the layers inside that model have their own.
     """
-    grad_enabled, name = torch.is_grad_enabled, MODULE_ATTRIBUTE
+    grad_enabled, frame_at, name = torch.is_grad_enabled, sys._getframe, MODULE_ATTRIBUTE
     call, first_read = torch.nn.Module._call_impl.__code__, sys.maxsize
+    wrapper = torch.nn.Module._wrapped_call_impl.__code__
+    # A call with hooks reads it again: from a frame further down, or in older releases from the same one.
+    reads_once = sum(each.argval == name for each in dis.get_instructions(call)) == 1
 
     class Called(_Held):
         def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -87,13 +91,19 @@ def module_calls(cruise: Cruise, announce: Announce) -> tuple[object, object]:
                 step.worked = True
                 if self is called:
                     self.__class__ = _Asleep  # type: ignore[assignment]
-            elif not _is_dynamo_compiling() and (
-                id(instance) == cruise.leader
+            elif (step or not _is_dynamo_compiling()) and (
+                (leads := id(instance) == cruise.leader)
                 or grad_enabled() is not cruise.calm_grad
                 or perf_counter_ns() > cruise.calm_until
             ):
-                frame: Any = sys._getframe(1)
-                # A call with hooks may read it again.
+                try:  # each frame that is looked at costs as much as counting the step
+                    if step and leads and reads_once and (frame := frame_at(3)).f_lasti == cruise.offset:  # noqa: SIM102
+                        if frame.f_code is not wrapper and cruise.count(step):
+                            step.worked = True
+                            return instance.__dict__[name]
+                except ValueError:  # the stack is not that deep
+                    pass
+                frame = frame_at(1)
                 if frame.f_code is call and frame.f_lasti <= first_read and frame.f_back:
                     first_read = frame.f_lasti
                     announce(instance, frame.f_back.f_back or frame.f_back)
@@ -111,17 +121,22 @@ def module_calls(cruise: Cruise, announce: Announce) -> tuple[object, object]:
 def optimizer_steps(cruise: Cruise, announce: Announce) -> object:
     """It is read once the step has been taken."""
     name, wrap = OPTIMIZER_ATTRIBUTE, torch.optim.Optimizer.profile_hook_step
-    step = next(code for code in wrap.__code__.co_consts if isinstance(code, CodeType))
+    wrapper = next(code for code in wrap.__code__.co_consts if isinstance(code, CodeType))
 
     class Stepped(_Held):
         def __get__(self, instance: object, owner: type | None = None) -> Any:
             if instance is None:
                 return self
             cruise.wake()
-            if cruise.step and cruise.fed and not cruise.evaluating:
-                cruise.step.worked = True
-            elif not _is_dynamo_compiling() and (frame := sys._getframe(1)).f_code is step:
-                announce(instance, frame.f_back or frame)
+            step = cruise.step
+            if step and cruise.fed and not cruise.evaluating:
+                step.worked = True
+            elif (step or not _is_dynamo_compiling()) and (frame := sys._getframe(1)).f_code is wrapper:
+                frame = frame.f_back or frame
+                if step and (id(instance), frame.f_lasti) == cruise.call and cruise.count(step):
+                    step.worked = True
+                else:
+                    announce(instance, frame)
             try:
                 return instance.__dict__[name]
             except KeyError:
