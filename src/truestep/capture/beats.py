@@ -75,10 +75,10 @@ class Beats:
                 step.updated |= kind == "optimizer"
             elif quiet and not step.kind:
                 step.kind = "eval"
-        if kind != "model" or not steps.passes or steps.passes[-1].loop.record.beat in ("model", "fetch"):
+        if kind != "model" or (steps.passes and steps.passes[-1].loop.record.beat in ("model", "fetch")):
             return False
         beat = self._by_stack.get((kind, quiet, stack))
-        return not quiet or beat is None or beat.absorbed
+        return beat is None or beat.absorbed or (bool(steps.passes) and not quiet)
 
     def beat(self, kind: Beat, stack: int, subject: Subject, quiet: bool) -> None:
         steps, call = self._steps, (stack, subject)

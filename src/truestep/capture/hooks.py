@@ -49,6 +49,7 @@ class Hooks:
         self._guard = guard
         self._adopt = adopt
         self._models = Models()
+        self._last: Subject | None = None  # of the last event that was looked at
         self._before_work: Callable[[], None] = lambda: None
         # Whether code that calls a module is itself inside one, by the id of the code.
         self._nested: dict[int, bool] = {}
@@ -148,17 +149,18 @@ class Hooks:
         if kind == "optimizer" and passes:  # first, since it may end the step
             self._models.note(passes[-1].step.builds, call, holder)
         is_routine = self._beats.work(kind, self._places.stack_at(frame), subject, quiet)
-        if not passes:
-            return
-        loop, step = passes[-1].loop, passes[-1].step
-        if loop.steps < _STEPS_TO_SEE_DEVICE:
-            loop.record.unseen_device = loop.record.unseen_device or _unseen_device(holder)
-        step.calls += kind == "model"
-        if kind == "model" and step.calls == 1:
-            loop.calls_layers |= isinstance(holder, lookups.LAYERS)
-        if kind == "model" and step.calls <= _CALLS_TO_KNOW:
-            self._models.note(step.builds, call, holder)
-        elif is_routine:
+        is_known, self._last = subject == self._last, subject
+        if passes:
+            loop, step = passes[-1].loop, passes[-1].step
+            if loop.steps < _STEPS_TO_SEE_DEVICE:
+                loop.record.unseen_device = loop.record.unseen_device or _unseen_device(holder)
+            step.calls += kind == "model"
+            if kind == "model" and step.calls == 1:
+                loop.calls_layers |= isinstance(holder, lookups.LAYERS)
+            if kind == "model" and step.calls <= _CALLS_TO_KNOW:
+                self._models.note(step.builds, call, holder)
+            is_known = step.calls > (1 if is_known else _CALLS_TO_KNOW)
+        if is_routine and is_known:
             self._cruise.rest(min(_REST * (perf_counter_ns() - began), _LONGEST_REST))
 
 

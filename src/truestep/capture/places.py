@@ -3,6 +3,7 @@
 import dis
 import functools
 from types import CodeType, FrameType
+from typing import Any
 
 from truestep.capture.fetch_parts import part_of
 from truestep.capture.libraries import activity_between
@@ -15,6 +16,7 @@ INLINE = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
 # Recursion can make any number of stacks. Past these limits they lose frames from the middle.
 _MOST_FRAMES = 24
 _MOST_STACKS = 20_000
+_DEEPEST_PATH = 98  # of a sample whose place is remembered, in frames of any code
 
 
 class Places:
@@ -37,12 +39,15 @@ class Places:
     def user_frames(self, frame: FrameType | None) -> list[FrameType]:
         """Innermost first."""
         names, base, found = self.code.names, self._base, []
+        code, is_users = None, False
         while frame is not None and frame is not base:
-            code = frame.f_code
-            name = names.get(code.co_filename)
-            if name is None:
-                name = self.code.name_of(code.co_filename)
-            if name and code.co_name not in INLINE:
+            if frame.f_code is not code:
+                code = frame.f_code
+                name = names.get(code.co_filename)
+                if name is None:
+                    name = self.code.name_of(code.co_filename)
+                is_users = name != "" and code.co_name not in INLINE
+            if is_users:
                 found.append(frame)
             frame = frame.f_back
         return found
@@ -51,6 +56,8 @@ class Places:
         return self.stack_of(self.user_frames(frame))
 
     def stack_of(self, frames: list[FrameType]) -> int:
+        if len(frames) > _MOST_FRAMES:
+            frames = frames[: _MOST_FRAMES // 2] + frames[-_MOST_FRAMES // 2 :]
         offsets: list[int] = []
         for frame in frames:
             offsets += (id(frame.f_code), frame.f_lasti)
@@ -92,21 +99,20 @@ class Places:
 
     def place_at(self, frame: FrameType, fetching: bool, late: bool) -> int:
         key, codes = [2 * fetching + late], []
-        each: FrameType | None = frame
-        while each is not None:
+        each: Any = frame
+        for _ in range(_DEEPEST_PATH):
             code = each.f_code
             codes.append(code)
             key += (id(code), each.f_lasti)
-            each = each.f_back
+            if (each := each.f_back) is None:
+                break
+        else:
+            return self._find_place(frame, fetching, late)
         index = self._by_path.get(tuple(key))
         if index is None:
             index = self._find_place(frame, fetching, late)
             # Transforms share code, so theirs does not say which one is running.
-            if (
-                self.places[index].part != "transform"
-                and len(self._by_path) < _MOST_STACKS
-                and len(codes) < 99
-            ):
+            if self.places[index].part != "transform" and len(self._by_path) < _MOST_STACKS:
                 self._alive.update((id(code), code) for code in codes)
                 self._by_path[tuple(key)] = index
         return index
