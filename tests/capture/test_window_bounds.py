@@ -27,6 +27,11 @@ HUGE = {
             gru(torch.ones(400, 1, 8))[0].sum().backward()
             optimizer.step()
         """,
+    "one call into C, with no graph": """
+        def step():
+            learn(x, y)
+            torch.ones(10000, 2).unbind()
+        """,
     "LBFGS": """
         lbfgs = torch.optim.LBFGS(model.parameters(), 1e-4, 120, tolerance_grad=-1, tolerance_change=-1)
         def closure():
@@ -103,6 +108,17 @@ def test_a_step_of_much_python_and_few_operators_keeps_its_window(tmp_path, sess
         """
     run = record(tmp_path, body + LOOP + "train()")
     assert run.loop("train").verdict == "host"
+
+
+def test_a_step_that_keeps_much_memory_keeps_its_window(tmp_path, sessions):
+    body = """
+        kept = []
+        for batch in DataLoader(range(14)):  # train
+            learn(x, y)
+            kept.append(torch.zeros(1 << 20))
+            time.sleep(0.02)
+        """
+    assert record(tmp_path, body).loop("train").windows
 
 
 def test_children_that_start_in_a_window_are_not_profiled(tmp_path):

@@ -27,6 +27,7 @@ class Loop:
         self.next_window = 0
         self.window_cost = 0
         self.overflows = 0  # windows that were full before a step had ended
+        self.hoards = False  # its steps keep so much memory that the heap says nothing of a window's size
         self.size_scale = 1.0  # for `WindowSize`
         self.nodes_seen = (0, 0)  # its steps and the thread's autograd nodes, when a window was last offered
         self.uneven = False  # whether the steps of its last window differed much

@@ -16,7 +16,7 @@ from time import perf_counter_ns
 from typing import Any
 
 import torch
-from torch._C._autograd import _disable_profiler, _profiler_enabled
+from torch._C._autograd import _disable_profiler, _enable_profiler, _profiler_enabled
 from torch.autograd import profiler as autograd_profiler
 
 from truestep.capture.storage import Storage, spare_folder
@@ -69,10 +69,14 @@ def leave_to_parent() -> None:
     if running := getattr(_threads, "running", None):
         running.disown()
     autograd_profiler._run_on_profiler_stop()
-    autograd: Any = torch._C._autograd
     if _profiler_enabled():
-        # This only takes the session off the thread, whatever its kind.
-        autograd._disable_profiler_legacy(autograd._ProfilerDisableOptions(True, False))
+        _take_off_thread()
+
+
+def _take_off_thread() -> None:
+    """That is all that this does, whatever the session's kind."""
+    autograd: Any = torch._C._autograd
+    autograd._disable_profiler_legacy(autograd._ProfilerDisableOptions(True, False))
 
 
 class Profiler:
@@ -83,6 +87,7 @@ class Profiler:
         self._warn = warn
         self._markers: list[Span] = []
         self._thread: int | None = None  # on which a session of ours is running
+        self._session: Any = None
         self._starting = False
         self._foreign = False
         self._spoiled = False
@@ -128,9 +133,16 @@ class Profiler:
             self._warn(f"CUDA's profiling library reported {error[0].decode()} as a detailed window began.")
         _threads.running = _Running()
         _let_children_exit()
-        self._thread, self._spoiled = threading.get_ident(), False
+        self._thread, self._spoiled, self._session = threading.get_ident(), False, session
         self._markers = _mark()
         return True
+
+    def empty(self) -> None:
+        """Drop the operators recorded so far. Stopping would take ten times their memory to sort them."""
+        if self._thread == threading.get_ident() and not self._spoiled:
+            with _hushed():
+                _take_off_thread()
+                _enable_profiler(self._session.config(), self._session.kineto_activities)
 
     def stop(self, keep: bool, count: bool = False) -> tuple[str, list[Span]] | None:
         """Returns the name of the trace and its clock markers. With `count`, `events` is set in any case."""

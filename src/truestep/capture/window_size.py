@@ -3,8 +3,11 @@
 Stopping takes about 3.4 kB of memory for each event, which is what limits a window.
 """
 
+import ctypes
+import functools
 import sys
 from time import perf_counter_ns, thread_time_ns
+from typing import Any
 
 import torch
 
@@ -38,6 +41,7 @@ class WindowSize:
         self._scale = scale
         self._busy = thread_time_ns()
         self._opened, self._nodes, self._peak = perf_counter_ns(), graph_nodes(), _peak_memory()
+        self._heap = heap_in_events()
 
     @property
     def from_python(self) -> float:
@@ -64,6 +68,31 @@ class WindowSize:
         """
         held = 0 if self._on_device else (_peak_memory() - self._peak) / _EVENT_BYTES
         return max(self.events, min(held, (perf_counter_ns() - self._opened) / _EVENT_NS))
+
+    def from_heap(self) -> float:
+        """A bound that holds for calls into C too. What the program itself has kept meanwhile is in it."""
+        return min(heap_in_events() - self._heap, (perf_counter_ns() - self._opened) / _EVENT_NS)
+
+
+class _HeapFigures(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = (("figures", ctypes.c_size_t * 10),)
+
+
+def heap_in_events() -> float:
+    """How many events would take the memory that is in use. Always 0 without glibc 2.33."""
+    if not (read := _mallinfo()):
+        return 0.0
+    _, _, _, _, mapped, _, _, in_arenas, _, _ = read().figures
+    return float(mapped + in_arenas) / _EVENT_BYTES
+
+
+@functools.cache
+def _mallinfo() -> Any:
+    if read := sys.platform == "linux" and getattr(ctypes.PyDLL(None), "mallinfo2", None):
+        read.restype = _HeapFigures
+    return read
 
 
 def _peak_memory() -> int:

@@ -10,7 +10,7 @@ from truestep.capture.lines import LineTracer
 from truestep.capture.passes import Loop, Pass, Step
 from truestep.capture.profiler import Profiler, leave_to_parent
 from truestep.capture.rendezvous import has_peers
-from truestep.capture.window_size import MOST_EVENTS, WindowSize, backward_events, graph_nodes
+from truestep.capture.window_size import MOST_EVENTS, WindowSize, backward_events, graph_nodes, heap_in_events
 from truestep.trace.recording import Window
 from truestep.trace.timeline import LineSpan, Span
 
@@ -34,6 +34,8 @@ _FIRST_SHARED_STEP_ON_DEVICE = 4
 _SHARED_STEPS = (256, 4096, 65_536, 1_048_576, _NEVER)
 # A window that was full before its first step ended may only have seemed so. The next may grow this much.
 _MOST_OVERFLOWS, _MOST_GROWTH = 3, 8
+# One call into C can take a window far past its limit. Beyond this many times, it is dropped unread.
+_SWOLLEN = 1.25
 
 
 class Windows:
@@ -167,14 +169,18 @@ class Windows:
         current, self.owner = self.owner, None
         assert current
         ended, expected = perf_counter_ns(), (self._size.from_python, self._size.from_backward)
+        is_swollen = not current.loop.hoards and self._size.from_heap() > _SWOLLEN * MOST_EVENTS
         lines = self._tracer.stop() + (self._sampled or [])
         try:
             self._device.wait(math.inf if wait else 1.0)
         finally:
             steps = self._steps or ([self._cut_step] if self._cut_step else [])
             spans = [span for span, mark in steps if mark is None or mark.done is not None]
-            keep = bool(spans) and not (self._tracer.displaced or self._abandoned)
-            saved = self._profiler.stop(keep, count=self._full)
+            keep = bool(spans) and not (self._tracer.displaced or self._abandoned or is_swollen)
+            heap = heap_in_events() if is_swollen else 0.0
+            if is_swollen:
+                self._profiler.empty()
+            saved = self._profiler.stop(keep, count=self._full and not is_swollen)
             if saved:
                 window = Window(
                     file=saved[0],
@@ -190,6 +196,8 @@ class Windows:
         if self._abandoned:
             self._abandoned_count += 1
             self._put_off(current.loop, current.loop.steps + 2 ** (self._abandoned_count - 1))
+        elif is_swollen:
+            self._was_swollen(current.loop, freed=heap - heap_in_events())
         elif self._full and not self._steps:
             self._overflowed(current.loop, *expected)
         else:
@@ -227,6 +235,15 @@ class Windows:
             self._give_up(loop)
         else:
             loop.size_scale *= max(self._profiler.events / from_python, 1 / _MOST_GROWTH)
+            self._put_off(loop, loop.steps + 1)
+
+    def _was_swollen(self, loop: Loop, freed: float) -> None:
+        """What dropping the window has freed, in events, shows whose the memory was."""
+        loop.hoards = freed < MOST_EVENTS
+        loop.overflows += not loop.hoards
+        if loop.overflows >= _MOST_OVERFLOWS or (not loop.hoards and len(self._steps) <= 1):
+            self._give_up(loop)
+        else:
             self._put_off(loop, loop.steps + 1)
 
     def _give_up(self, loop: Loop) -> None:
