@@ -436,12 +436,42 @@ def test_a_limit_that_stops_an_earlier_loop_says_that_training_was_not_seen(tmp_
         assert any(said in warning for warning in run.report.warnings) == warned
 
 
-def test_the_stack_is_not_walked_for_every_call_of_a_recursive_model(tmp_path, monkeypatch):
+@pytest.mark.parametrize("passes", [1, 10])
+def test_the_stack_is_not_walked_for_every_call_of_a_recursive_model(tmp_path, monkeypatch, passes):
     walks, walk = [], Places.stack_at
     monkeypatch.setattr(Places, "stack_at", lambda *args: walks.append(1) or walk(*args))
-    run = record(tmp_path, SCRIPTS["a recursive model"][0].replace("range(5)", "range(20)"))
-    assert list(run.counts().values()) == [20]
+    body = f"""
+        def encode(depth):
+            return model[0](encode(depth - 1)) if depth else x
+        def train(_):
+            for step in range({20 // passes}):
+                encode(200).sum().backward()
+                optimizer.step()
+            time.sleep(0.05)
+        list(map(train, range({passes})))
+        """
+    assert list(record(tmp_path, body).counts().values()) == [20]
     assert len(walks) < 20 * 200 / 5
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pass",
+        "model.register_forward_hook(lambda *_: None)",
+        "model.register_forward_pre_hook(lambda *_: None)",
+    ],
+)
+def test_short_steps_of_a_model_are_counted_once_each(tmp_path, setting):
+    body = f"""
+        {setting}
+        with torch.no_grad():
+            for step in range(3000):
+                model(x)
+                assert not model._backward_hooks
+                model(x)
+        """
+    assert list(record(tmp_path, body).counts().values()) == [3000]
 
 
 def test_samples_at_a_jump_with_no_line_stay_in_their_loop(tmp_path):

@@ -49,6 +49,7 @@ class Hooks:
         self._guard = guard
         self._adopt = adopt
         self._models = Models()
+        self._may_have_compiled, self._sees_compiled = "torch._dynamo" in sys.modules, False
         self._last: Subject | None = None  # of the last event that was looked at
         self._before_work: Callable[[], None] = lambda: None
         # Whether code that calls a module is itself inside one, by the id of the code.
@@ -90,7 +91,16 @@ class Hooks:
                 self._on_module(callback, sys._getframe(2))
             return original(callback)
 
-        self._patches.patch(module, "_callback_from_stance", watched_stance)
+        def watch(_context: object = None) -> None:
+            if self._patches.in_place and not self._sees_compiled:
+                self._sees_compiled = True
+                self._patches.patch(module, "_callback_from_stance", watched_stance)
+
+        # Every optimizer goes through it too, so it is left alone until something is to be compiled.
+        if self._may_have_compiled:
+            watch()
+        else:
+            self._patches.notice(module.OptimizeContext, "__init__", watch)
 
     def _watch_profilers(self, on_profiler: Callable[[bool], None]) -> None:
         """Two profilers at once can crash the process, so ours must stop before the script's starts."""

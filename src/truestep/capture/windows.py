@@ -35,7 +35,8 @@ _SHARED_STEPS = (256, 4096, 65_536, 1_048_576, _NEVER)
 # A window that was full before its first step ended may only have seemed so. The next may grow this much.
 _MOST_OVERFLOWS, _MOST_GROWTH = 3, 8
 # One call into C can take a window far past its limit. Beyond this many times, it is dropped unread.
-_SWOLLEN = 1.25
+# On a device, the buffers of CUDA's profiling library are on the heap too.
+_SWOLLEN, _SWOLLEN_ON_DEVICE = 1.25, 4
 
 
 class Windows:
@@ -169,7 +170,8 @@ class Windows:
         current, self.owner = self.owner, None
         assert current
         ended, expected = perf_counter_ns(), (self._size.from_python, self._size.from_backward)
-        is_swollen = not current.loop.hoards and self._size.from_heap() > _SWOLLEN * MOST_EVENTS
+        most = MOST_EVENTS * (_SWOLLEN if self._device.index is None else _SWOLLEN_ON_DEVICE)
+        is_swollen = not current.loop.hoards and self._size.from_heap() > most
         lines = self._tracer.stop() + (self._sampled or [])
         try:
             self._device.wait(math.inf if wait else 1.0)
