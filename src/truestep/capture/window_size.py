@@ -69,9 +69,10 @@ class WindowSize:
         held = 0 if self._on_device else (_peak_memory() - self._peak) / _EVENT_BYTES
         return max(self.events, min(held, (perf_counter_ns() - self._opened) / _EVENT_NS))
 
-    def from_heap(self) -> float:
-        """A bound that holds for calls into C too. What the program itself has kept meanwhile is in it."""
-        return min(heap_in_events() - self._heap, (perf_counter_ns() - self._opened) / _EVENT_NS)
+    def may_exceed(self, events: float) -> bool:
+        """By the heap, which shows calls into C too, and also what the program itself has kept meanwhile."""
+        has_had_time = perf_counter_ns() - self._opened > events * _EVENT_NS
+        return has_had_time and heap_in_events() - self._heap > events
 
 
 class _HeapFigures(ctypes.Structure):

@@ -154,6 +154,8 @@ class Windows:
             return False
         if self._size.between_steps() * (1 + 1 / len(self._steps)) > MOST_EVENTS:
             return True
+        if self._is_swollen(self.owner.loop):
+            return True
         measured = len(self._steps) - self._lead_in
         if measured < 1:
             return False
@@ -170,8 +172,7 @@ class Windows:
         current, self.owner = self.owner, None
         assert current
         ended, expected = perf_counter_ns(), (self._size.from_python, self._size.from_backward)
-        most = MOST_EVENTS * (_SWOLLEN if self._device.index is None else _SWOLLEN_ON_DEVICE)
-        is_swollen = not current.loop.hoards and self._size.from_heap() > most
+        is_swollen = self._is_swollen(current.loop)
         lines = self._tracer.stop() + (self._sampled or [])
         try:
             self._device.wait(math.inf if wait else 1.0)
@@ -238,6 +239,10 @@ class Windows:
         else:
             loop.size_scale *= max(self._profiler.events / from_python, 1 / _MOST_GROWTH)
             self._put_off(loop, loop.steps + 1)
+
+    def _is_swollen(self, loop: Loop) -> bool:
+        most = MOST_EVENTS * (_SWOLLEN if self._device.index is None else _SWOLLEN_ON_DEVICE)
+        return not loop.hoards and self._size.may_exceed(most)
 
     def _was_swollen(self, loop: Loop, freed: float) -> None:
         """What dropping the window has freed, in events, shows whose the memory was."""
