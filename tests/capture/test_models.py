@@ -106,6 +106,19 @@ for width in range(1, 7):
     assert "slowing-down" not in [finding.id for finding in run.report.findings]
 
 
+@pytest.mark.parametrize("between", ["build(4)", "pass"])
+def test_only_a_loop_that_keeps_its_model_is_slowing_down(tmp_path, between):
+    body = f"""
+for length in range(1, 7):
+    {between}
+    for x, y in DataLoader(table(25)):
+        learn(x, y)
+        time.sleep(length**2 / 1200)
+"""
+    found = [finding.id for finding in record(tmp_path, BUILD + body).report.findings]
+    assert ("slowing-down" in found) == (between == "pass")
+
+
 @pytest.mark.parametrize("name", ["no loader", "inference"])
 def test_making_the_next_model_is_no_part_of_a_step(tmp_path, name):
     run = record(tmp_path, BUILD.replace("0.02", "0.4") + SWEEPS[name][0])

@@ -14,18 +14,24 @@ Call = tuple[int, int]
 Builds = dict[Call, int]
 
 _VARIES = 0
+# Among a step's builds, if a call that has had a model before was given a new one.
+RENEWED: Call = (0, 0)
 
 
 class Models:
     def __init__(self) -> None:
         self._builds: dict[int, tuple[weakref.ref[object], int | None]] = {}
+        self._calls: set[Call] = set()
 
     def note(self, builds: Builds, call: Call, worker: object) -> None:
         key = id(worker)
         if key not in self._builds and isinstance(worker, torch.nn.Module | torch.optim.Optimizer):
             with contextlib.suppress(Exception):  # a lazy module has no shapes yet
                 self._builds[key] = (weakref.ref(worker, lambda _: self._builds.pop(key)), _build_of(worker))
+                if call in self._calls and self._builds[key][1]:
+                    builds[RENEWED] = _VARIES
         if build := self._builds.get(key, (None, None))[1]:
+            self._calls.add(call)
             remember(builds, {call: build})
 
 

@@ -6,7 +6,7 @@ from time import perf_counter_ns
 
 from truestep.capture.cruise import EXACT_STEPS, Cruise
 from truestep.capture.device import DeviceClock
-from truestep.capture.models import Builds, differ, remember
+from truestep.capture.models import RENEWED, Builds, differ, remember
 from truestep.capture.passes import Loop, Pass, Step
 from truestep.capture.places import Places
 from truestep.capture.series import add_samples
@@ -261,6 +261,8 @@ class Steps:
             if current.knows_model:  # with no loader, only now is a new pass seen to have begun
                 current.count, current.idle = sum(step.count for step in current.held), 0
             self._windows.abandon()
+        elif RENEWED in builds and loop.steps >= _STEPS_OF_A_TRIAL:
+            loop.record.renewed = True
         current.knows_model = True
         remember(loop.builds, builds)
         return loop

@@ -112,6 +112,7 @@ class LoopRecord(Struct, kw_only=True):
     unfinished: list[int] = []  # the host's time in steps that the device had not finished at the end
     windows: list[Window] = []
     too_large: bool = False  # a step holds more operators than a window may
+    renewed: bool = False  # it has run several models of one build, one after another
     rehearsed: int = 0  # first steps that a trainer ran only to check that the loop works
     compiling: int = 0  # time in torch.compile's compiler, in the loop or just before it
     compiles: int = 0

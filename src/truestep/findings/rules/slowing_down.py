@@ -36,7 +36,8 @@ def slowing_down(evidence: Evidence) -> Iterator[Proposal]:
     record, timing = evidence.account.record, evidence.account.timing
     rows = [(first + row.count / 2, row) for first, row in timing.rows]
     total = timing.steps + timing.warmup_steps
-    orders = [("the run", [(at / total, row) for at, row in rows])]
+    # A sweep may give each new model more to do.
+    orders = [] if record.renewed else [("the run", [(at / total, row) for at, row in rows])]
     if record.passes > 1:
         batches = record.feeds[0].batches if record.feeds else None
         length = batches if batches and total > batches * (record.passes - 1) else total / record.passes
