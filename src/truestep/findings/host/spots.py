@@ -244,7 +244,9 @@ def starts_loop(evidence: Evidence, spot: Spot) -> bool:
     loops = evidence.recording.loops if evidence.recording else []
     if spot.activity or not spot.path:
         return False
-    return any(loop.frame in spot.lines and not is_own_loop(evidence, loop.frame) for loop in loops)
+    # A sweep has hundreds of loops on one line.
+    heads = {loop.frame for loop in loops}
+    return any(line in heads and not is_own_loop(evidence, line) for line in spot.lines)
 
 
 def is_own_loop(evidence: Evidence, frame: Frame | None) -> bool:
