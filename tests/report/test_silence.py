@@ -12,6 +12,7 @@ from truestep.report.from_path import report_from_path
 from truestep.report.from_run import report_from_run
 from truestep.report.html import render_html
 from truestep.report.terminal import render_text
+from truestep.report.wording import takes
 from truestep.trace.saved import read_run
 
 SOURCE = "for x in data:\n    loss = model(x)\n    loss.backward()"
@@ -91,3 +92,16 @@ def test_a_loop_that_trains_only_later_is_not_called_an_evaluation(tmp_path):
     report = record(tmp_path, body).report
     assert sorted(str(loop.kind) for loop in report.loops) == ["None", "train"]
     assert any("its part before training began" in warning for warning in report.warnings)
+
+
+def test_a_loop_of_which_nothing_was_seen_blames_no_device(tmp_path):
+    body = """
+        import threading
+        def train():
+            for x, y in DataLoader(table(20)):
+                learn(x, y)
+        thread = threading.Thread(target=train, daemon=True)
+        thread.start(), thread.join()
+        """
+    report = record(tmp_path, body).report
+    assert takes(report, report.loops[0]) == "The time goes to work that was not recorded (100%)."

@@ -313,6 +313,8 @@ def takes(report: Report, loop: Loop) -> str | None:
     parts: dict[str, float] = defaultdict(float)
     for site in loop.sites:
         name = short_where(site.where) if site.where else site_name(report, site)
+        if site.op == MISSING.op and site.where is None:
+            name = "work that was not recorded"
         parts[name.replace("Time outside", "Python outside")] += site.true_ms / loop.step_ms
     ranked = sorted(parts, key=lambda name: -parts[name])[:3]
     main = [
