@@ -28,6 +28,7 @@ class Cruise:
         self.watch_layers: Callable[[bool], None] = lambda _watch: None
         # Until then, module calls in that gradient mode tell nothing new, but for those of `leader`, an id.
         self.calm_until, self.calm_grad, self.leader = 0, False, 0
+        self.leads_model = False  # then the mode is not asked for: training shows by its backward pass
         self.offset = -1  # of the leader's call, in its caller's code
         self._most = self._stall = self._until = 0
 
@@ -47,13 +48,13 @@ class Cruise:
             self.fed = loop.record.beat == "loader"
             self.listening = loop.record.beat in ("model", "backward")
             step.last_began, self.calm_until = step.began, step.began + self._stall
-            self.calm_grad = torch.is_grad_enabled() if loop.record.beat == "model" else not self.evaluating
+            self.leads_model, self.calm_grad = loop.record.beat == "model", not self.evaluating
             self.leader, self.offset = call if isinstance(call, tuple) else (0, -1)
             self.watch_layers(loop.calls_layers)
 
     def end(self) -> None:
         """Every event takes the long way again."""
-        self.step, self.calm_until = None, 0
+        self.step, self.calm_until, self.leads_model = None, 0, False
         self.wake()
         self.watch_layers(True)
 

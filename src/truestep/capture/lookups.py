@@ -93,7 +93,7 @@ def module_calls(cruise: Cruise, announce: Announce) -> tuple[object, object]:
                     self.__class__ = _Asleep  # type: ignore[assignment]
             elif (step or not _is_dynamo_compiling()) and (
                 (leads := id(instance) == cruise.leader)
-                or grad_enabled() is not cruise.calm_grad
+                or (not cruise.leads_model and grad_enabled() is not cruise.calm_grad)
                 or perf_counter_ns() > cruise.calm_until
             ):
                 try:  # each frame that is looked at costs as much as counting the step

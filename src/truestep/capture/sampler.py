@@ -18,7 +18,7 @@ from truestep.trace.recording import LATE
 
 # Not round, so as not to keep time with a loop that sleeps.
 _SHORTEST_INTERVAL = 1_970_000
-_LONGEST_INTERVAL = 39_470_000
+_LONGEST_INTERVAL = 79_470_000
 # In the time already seen. Short steps pay more for the hooks, which leaves less to spend on samples.
 _FEWEST_SAMPLES, _MOST_SAMPLES = 67, 401
 _STEP_FOR_A_SAMPLE = 40_000
