@@ -71,7 +71,7 @@ def checks(runs: Path) -> list[Check]:
         *(Check(f"{name}-tests", 100, [*pytest, path]) for name, path in groups.items()),
         Check("other-tests", 150, [*pytest, "tests", *others]),
         Check("starved-gpu-gain", 60, ["benchmarks/loader/starved_gpu_gain.py"], zeros),
-        Check("overhead", 150, ["benchmarks/overhead.py", "--repeats=1", "table"], zeros),
+        Check("overhead", 150, ["benchmarks/overhead.py", "--repeats=1", "--seconds=5", "table"], zeros),
         Check("loader-speed", 90, ["benchmarks/loader/speed.py", "table", "--rounds=1"], zeros),
     ]
 
