@@ -106,6 +106,20 @@ def test_workers_started_for_each_short_epoch_are_kept(tmp_path):
     assert not finding.changes_results
 
 
+def test_a_slow_start_of_the_workers_does_not_hide_that_they_are_too_few(tmp_path):
+    body = """
+    class Remote(Dataset):
+        def __len__(self): return 12
+        def __getitem__(self, at): return time.sleep(0.03) or at
+    loader = DataLoader(Remote(), num_workers=1, worker_init_fn=lambda _: time.sleep(0.25))
+    for _ in range(3):
+        for batch in loader:
+            learn(x, y)
+    """
+    report = record(tmp_path, body).report
+    assert only(report, "worker-restart").saves > 0.1 and only(report, "worker-count").saves > 0.2
+
+
 @pytest.mark.parametrize("change", [" = table(12).tensors", "[0].mul_(2)"], ids=["assigned", "in place"])
 def test_kept_workers_would_miss_what_the_loop_changes_in_the_dataset(tmp_path, change):
     body = EPOCHS.format(more="") + f"    loader.dataset.tensors{change}"

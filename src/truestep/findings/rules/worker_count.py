@@ -12,6 +12,7 @@ from truestep.findings.input.state import COPIES, is_steady
 from truestep.findings.input.traced import traced_fetches
 from truestep.findings.proposal import Cut, Proposal
 from truestep.findings.rules.per_sample_transform import idle
+from truestep.findings.rules.worker_restart import restarts_each_epoch
 from truestep.trace.timeline import Frame
 
 # About what a batch's way from a worker to the loop costs, where a run without workers cannot show it.
@@ -58,7 +59,9 @@ def too_few_workers(evidence: Evidence) -> Iterator[Proposal]:
     # Each worker would replay all of an iterable dataset, and none can use the loop's CUDA context.
     if facts.on_device or (facts.iterable and not fetching.workers):
         return
-    if fetching.frame in evidence.named and (fetching.workers or not _loader_leaves_most(fetching)):
+    # Neither keeping the workers nor a Loader that batches little of the work ends the wait.
+    is_left = restarts_each_epoch(fetching) if fetching.workers else _loader_leaves_most(fetching)
+    if fetching.frame in evidence.named and not is_left:
         return
     if (
         any(c.share == "input" and c.basis == "device" for c in evidence.ledger.charges)

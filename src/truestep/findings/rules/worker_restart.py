@@ -19,8 +19,13 @@ def worker_restart(evidence: Evidence) -> Iterator[Proposal]:
     if fetching := fetching_of(evidence):
         if proposal := _for_each_batch(fetching):
             yield proposal
-        elif (ms := restart_ms(fetching)) > fetching.ms / 4:
-            yield _for_each_epoch(fetching, ms)
+        elif restarts_each_epoch(fetching):
+            yield _for_each_epoch(fetching, restart_ms(fetching))
+
+
+def restarts_each_epoch(fetching: Fetching) -> bool:
+    """At a cost that is worth naming."""
+    return restart_ms(fetching) > fetching.ms / 4 and not _for_each_batch(fetching)
 
 
 def restart_ms(fetching: Fetching) -> float:
