@@ -2,14 +2,17 @@
 
 import dis
 import functools
+from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from truestep.capture.fetch_parts import part_of
 from truestep.capture.libraries import activity_between
 from truestep.capture.user_code import Statement, UserCode
 from truestep.trace.recording import Place
 from truestep.trace.timeline import Frame, Stack
+
+T = TypeVar("T")
 
 # These run as functions of their own, but belong to the line that holds them.
 INLINE = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
@@ -55,9 +58,8 @@ class Places:
     def stack_at(self, frame: FrameType | None) -> int:
         return self.stack_of(self.user_frames(frame))
 
-    def stack_of(self, frames: list[FrameType]) -> int:
-        if len(frames) > _MOST_FRAMES:
-            frames = frames[: _MOST_FRAMES // 2] + frames[-_MOST_FRAMES // 2 :]
+    def stack_of(self, frames: Sequence[FrameType]) -> int:
+        frames = _without_middle(frames, _MOST_FRAMES)
         offsets: list[int] = []
         for frame in frames:
             offsets += (id(frame.f_code), frame.f_lasti)
@@ -76,9 +78,7 @@ class Places:
 
     def intern(self, frames: tuple[Frame, ...]) -> int:
         if frames not in self._by_frames:
-            keep = (_MOST_FRAMES if len(self.stacks) < _MOST_STACKS else 4) // 2
-            if len(frames) > 2 * keep:
-                frames = frames[:keep] + frames[-keep:]
+            frames = tuple(_without_middle(frames, _MOST_FRAMES if len(self.stacks) < _MOST_STACKS else 4))
         stack = self._by_frames.get(frames)
         if stack is None:
             self.stacks.append(Stack(frames))
@@ -152,6 +152,10 @@ class Places:
             if first <= frame.line <= last and frame.file == file:
                 return True
         return not file
+
+
+def _without_middle(frames: Sequence[T], most: int) -> Sequence[T]:
+    return frames if len(frames) <= most else [*frames[: most // 2], *frames[-most // 2 :]]
 
 
 def line_of(frame: FrameType) -> int:

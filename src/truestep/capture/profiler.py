@@ -74,7 +74,7 @@ def leave_to_parent() -> None:
 
 
 def _take_off_thread() -> None:
-    """That is all that this does, whatever the session's kind."""
+    """Detach the running profiler, of any kind, without working through its events."""
     autograd: Any = torch._C._autograd
     autograd._disable_profiler_legacy(autograd._ProfilerDisableOptions(True, False))
 

@@ -50,6 +50,11 @@ def is_alone(evidence: Evidence, frame: Frame | None) -> bool:
     return all(hasattr(node, "body") and node.lineno < found[-1].lineno for node in found[:-1])
 
 
+def all_calls(evidence: Evidence) -> Iterator[tuple[str, ast.Call]]:
+    """Every call in the user's files, with its file."""
+    return ((file, call) for file in evidence.sources for call in calls_in(tree_of(evidence, file)))
+
+
 def calls_in(node: ast.AST | None) -> Iterator[ast.Call]:
     return (each for each in (ast.walk(node) if node else ()) if isinstance(each, ast.Call))
 

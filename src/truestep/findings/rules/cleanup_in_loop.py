@@ -8,7 +8,7 @@ from truestep.attribution.intervals import covering
 from truestep.attribution.ledger import Charge
 from truestep.findings.detail.names import imported
 from truestep.findings.detail.phrases import cost, duration, line_name, listed
-from truestep.findings.detail.statements import calls_in, is_alone, tree_of
+from truestep.findings.detail.statements import all_calls, is_alone
 from truestep.findings.evidence import Evidence
 from truestep.findings.host.between import between_passes
 from truestep.findings.host.spots import Spot, lines_of, spots_of
@@ -47,8 +47,7 @@ def _cause(evidence: Evidence, spot: Spot) -> str | None:
 
 def _collects_by_hand(evidence: Evidence) -> bool:
     """With Python's own collector off, nothing else frees cycles."""
-    calls = ((file, call) for file in evidence.sources for call in calls_in(tree_of(evidence, file)))
-    return any(imported(evidence, file, call.func) == "gc.disable" for file, call in calls)
+    return any(imported(evidence, file, call.func) == "gc.disable" for file, call in all_calls(evidence))
 
 
 def _proposal(evidence: Evidence, spots: list[Spot]) -> Proposal:

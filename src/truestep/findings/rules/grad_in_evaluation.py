@@ -12,9 +12,9 @@ from truestep.findings.detail.operations import Operation, Operations, operation
 from truestep.findings.detail.phrases import sketch
 from truestep.findings.detail.samples import for_loop, keeps_graph
 from truestep.findings.detail.statements import (
+    all_calls,
     around,
     called,
-    calls_in,
     loop_frame,
     tree_of,
 )
@@ -70,9 +70,9 @@ def _differentiated_later(evidence: Evidence, nodes: dict[Operation, int]) -> bo
         return False
     # Otherwise a backward pass needs a loop of its own. If results are kept, it must be one of those above.
     ours = _loops_around(evidence, frames)
-    for file in evidence.sources:
-        for call in calls_in(tree_of(evidence, file)):
-            for way in _ways_to(evidence, file, call, keeps) if called(call) in ("backward", "grad") else ():
+    for file, call in all_calls(evidence):
+        if called(call) in ("backward", "grad"):
+            for way in _ways_to(evidence, file, call, keeps):
                 loops = _loops_around(evidence, way)
                 if not loops or loops[-1] in ours or (keeps and not any([e] in training for e in loops)):
                     return True
@@ -103,8 +103,7 @@ def _ways_to(evidence: Evidence, file: str, call: ast.Call, keeps: bool) -> list
         return seen
     frame = Frame(file, call.lineno, "")
     functions = [node.name for node in around(evidence, frame) if isinstance(node, ast.FunctionDef)]
-    calls = (each for name in evidence.sources for each in calls_in(tree_of(evidence, name)))
-    if functions and not any(called(each) == functions[-1] for each in calls):
+    if functions and not any(called(each) == functions[-1] for _, each in all_calls(evidence)):
         return []
     return [()] if keeps else [] if functions else [(frame,)]
 
