@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import threading
 import time
 
 
@@ -17,6 +18,9 @@ def take_turns(work):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
         print(loss.hex(), took, flush=True)
 
+    # Until a process has had a second thread, glibc's locks are nearly free. With two cores or a GPU, torch
+    # has started one by now. Held to one core, only the recorded side would get one, from the profiler.
+    threading.Thread().start()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
     print("ready", flush=True)
     list(map(turn, sys.stdin))
