@@ -509,3 +509,43 @@ def test_every_name_that_dir_gives_can_be_read(tmp_path):
             learn(x, y)
         """
     assert list(record(tmp_path, body).counts().values()) == [3]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_short_rollouts_are_timed_up_to_their_last_step(tmp_path, device):
+    body = f"""
+        model.to("{device}")
+        x, y = x.to("{device}"), y.to("{device}")
+        for update in range(12):
+            with torch.no_grad():
+                for t in range(40):  # rollout
+                    model(x)
+                    time.sleep(0.0005)
+            time.sleep(0.05)  # between
+            for epoch in range(3):
+                learn(x, y)
+        """
+    run = record(tmp_path, body)
+    saved = read_run(run.folder).recording
+    (rows,) = (loop.rows for loop in saved.loops if loop.kind == "eval")
+    assert sum(row.count for row in rows) == 12 * 40
+    timed = [row for row in rows if row.timed]
+    assert sum(row.count for row in timed) > 0.85 * 12 * 40
+    lines = {
+        saved.stacks[saved.places[place].stack].frames[-1].line for row in timed for place in row.samples
+    }
+    assert run.script.line("# between") not in lines
+    assert max(row.longest for row in timed) < 50e6
+
+
+def test_validation_with_no_loader_is_found_among_short_steps_of_a_loader(tmp_path):
+    body = """
+        for step, (x, y) in enumerate(DataLoader(table(900))):  # train
+            learn(x, y)
+            if step % 150 == 149:
+                with torch.no_grad():
+                    for _ in range(10):  # test
+                        model(x)
+        """
+    run = record(tmp_path, body)
+    assert run.counts() == {run.script.where("train"): 900, run.script.where("test"): 60}

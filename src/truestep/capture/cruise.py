@@ -26,6 +26,7 @@ class Cruise:
         self.listening = False  # steps are counted from model calls or backward passes
         self.wake: Callable[[], None] = lambda: None  # makes module calls seen again
         self.watch_layers: Callable[[bool], None] = lambda _watch: None
+        self.watch_optimizers: Callable[[bool], None] = lambda _watch: None
         # Until then, module calls in that gradient mode tell nothing new, but for those of `leader`, an id.
         self.calm_until, self.calm_grad, self.leader = 0, False, 0
         self.leads_model = False  # then the mode is not asked for: training shows by its backward pass
@@ -51,12 +52,15 @@ class Cruise:
             self.leads_model, self.calm_grad = loop.record.beat == "model", not self.evaluating
             self.leader, self.offset = call if isinstance(call, tuple) else (0, -1)
             self.watch_layers(loop.calls_layers)
+            # Where batches count the steps, an optimizer tells nothing that `backward` has not.
+            self.watch_optimizers(not (self.fed and loop.calls_backward))
 
     def end(self) -> None:
         """Every event takes the long way again."""
         self.step, self.calm_until, self.leads_model = None, 0, False
         self.wake()
         self.watch_layers(True)
+        self.watch_optimizers(True)
 
     def rest(self, length: int) -> None:
         """For this long, let calls pass that are like the one that has just taken the long way."""

@@ -164,6 +164,7 @@ class Hooks:
             loop, step = passes[-1].loop, passes[-1].step
             if loop.steps < _STEPS_TO_SEE_DEVICE:
                 loop.record.unseen_device = loop.record.unseen_device or _unseen_device(holder)
+            loop.calls_backward |= kind == "backward"
             step.calls += kind == "model"
             if kind == "model" and step.calls == 1:
                 loop.calls_layers |= isinstance(holder, lookups.LAYERS)

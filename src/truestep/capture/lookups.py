@@ -142,4 +142,6 @@ def optimizer_steps(cruise: Cruise, announce: Announce) -> object:
             except KeyError:
                 raise AttributeError(name) from None
 
-    return Stepped(name)
+    stepped = Stepped(name)
+    cruise.watch_optimizers = lambda watch: setattr(stepped, "__class__", Stepped if watch else _Asleep)
+    return stepped

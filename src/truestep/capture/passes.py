@@ -19,6 +19,7 @@ class Loop:
         self.dropped = False  # it turned out to be part of another loop's step
         self.builds: Builds = {}
         self.calls_layers = False  # a step has begun with a bare layer, and not a model made of them
+        self.calls_backward = False  # that of a tensor, which is the one that the hooks see
         self.steps = 0
         self.others = 0  # steps of the siblings that ran other models, which a limit counts too
         self.spent = 0
@@ -50,6 +51,8 @@ class Step:
     count: int = 1
     spent: bool = False  # the loop may have ended here: unless the last step has `worked`, it is none
     last_began: int = 0  # with `Cruise`, when the last of them began
+    # Each sample of such steps: the `count` when it was taken, its place, ticks and time.
+    sampled: list[tuple[int, int, int, int]] = field(default_factory=list)
     longest: int = 0
     worked: bool = False  # a model, backward or an optimizer ran
     updated: bool = False  # an optimizer ran
@@ -61,6 +64,22 @@ class Step:
     compiling: int = 0
     calls: int = 0  # of models, that were looked at
     builds: Builds = field(default_factory=dict)
+
+    def split_off_last(self) -> "Step":
+        """End a few steps where the last began, and return that. The device's lag is taken as steady."""
+        last = Step(self.last_began, self.edges[-1:], {}, spent=self.spent, worked=self.worked)
+        for count, place, ticks, time in self.sampled:
+            if count == self.count:
+                self.ticks, last.ticks = self.ticks - ticks, last.ticks + ticks
+                self.samples[place] -= time
+                last.samples[place] = last.samples.get(place, 0) + time
+        self.samples = {place: time for place, time in self.samples.items() if time}
+        last.fetch = self.fetch // self.count
+        self.fetch -= last.fetch
+        self.host += self.last_began - self.began
+        self.edges += last.edges
+        self.count, self.spent, self.worked = self.count - 1, False, True
+        return last
 
 
 @dataclass(eq=False, slots=True)

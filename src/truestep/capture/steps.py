@@ -102,6 +102,9 @@ class Steps:
     def leave(self, exact: bool, wait: bool = True) -> None:
         """End the innermost pass. It is `exact` if the pass ended just now, and not at some time before."""
         current = self.passes[-1]
+        if not exact and _has_whole_steps(current):
+            whole, current.step = current.step, current.step.split_off_last()
+            self._end(current, whole)
         step, now = current.step, perf_counter_ns()
         self._suspend(step, now)
         step.timed &= exact
@@ -136,6 +139,8 @@ class Steps:
             step = self.passes[-1].step
             step.ticks += ticks
             samples = step.samples
+            if step.last_began:
+                step.sampled.append((step.count, place, ticks, time))
         samples[place] = samples.get(place, 0) + time
 
     def leave_out(self, time: int) -> None:
@@ -145,7 +150,9 @@ class Steps:
         it is to be interrupted, so leaving such steps out would hide the stalls.
         """
         if self.passes:
-            self.passes[-1].step.began += time
+            step = self.passes[-1].step
+            step.began += time
+            step.last_began += time * bool(step.last_began)
 
     def stop_tracing(self) -> None:
         """A compilation begins, which tracing would slow several times over."""
@@ -322,6 +329,13 @@ class Steps:
                 loop.series.add(row)
             elif step.restart:
                 loop.series.lengthen(row)
+
+
+def _has_whole_steps(current: Pass) -> bool:
+    """Whether a stretch can be timed up to its last step, where the device's lag was not taken."""
+    step = current.step
+    keeps_up = all(row.lag <= row.step for row in current.loop.record.rows[-3:])
+    return step.count > 1 and step.last_began > step.began and keeps_up
 
 
 def _add_compilations(record: LoopRecord, compilations: list[Compilation]) -> None:
