@@ -47,7 +47,8 @@ SCRIPTS = {
     ),
     "avoidable-sync": (
         """
-        for _ in range(30):
+        heavy = nn.Sequential(*[heavy] * 4).eval()  # beside this, even a slow host's own time is nothing
+        for _ in range(18):
             time.sleep(0.02 * on_gpu)
             total = heavy(x).sum()
             total.item()  # blamed
