@@ -17,6 +17,7 @@ def environment():
     return os.environ | {
         "LD_PRELOAD": f"{path} {preloaded}".strip(),
         "NULL_GPU_LIBRARY": path,
+        "TRITON_LIBCUDA_PATH": os.path.dirname(path),
         # Of cuDNN it has only the older interface, and no attention.
         "TORCH_CUDNN_V8_API_DISABLED": "1",
         "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",

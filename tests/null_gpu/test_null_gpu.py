@@ -70,7 +70,8 @@ def test_attention_and_kernels_that_torch_compiles_itself_run(tmp_path):
         tmp_path, lambda: torch.nn.functional.scaled_dot_product_attention(rows, rows, rows)
     )
     assert any("flash" in event["name"] for event in attention)
-    assert [event["name"] for event in device_events(tmp_path, rows.erfinv)] == ["null_jit_kernel"]
+    (kernel,) = device_events(tmp_path, rows.erfinv)
+    assert "erfinv" in kernel["name"]
 
 
 def test_a_layer_that_it_lacks_is_refused():

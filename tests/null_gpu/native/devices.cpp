@@ -58,6 +58,8 @@ static int attribute(cudaDeviceAttr which) {
     case cudaDevAttrWarpSize: return device.warpSize;
     case cudaDevAttrMaxGridDimX: return device.maxGridSize[0];
     case cudaDevAttrMaxSharedMemoryPerBlock: return device.sharedMemPerBlock;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return device.sharedMemPerBlockOptin;
+    case cudaDevAttrMaxRegistersPerBlock: return device.regsPerBlock;
     default: return 1024;  // most others are limits, and any generous one will do
   }
 }

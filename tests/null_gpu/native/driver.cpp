@@ -1,6 +1,8 @@
-// The few driver calls that torch makes: on contexts, and for the kernels that it compiles as it runs.
+// The few driver calls that torch and Triton make: on contexts, and for kernels that are compiled as they run.
 #include <cuda.h>
 #include <dlfcn.h>
+
+#include <string>
 
 #include "devices.h"
 #include "errors.h"
@@ -10,11 +12,12 @@ using namespace null_gpu;
 
 struct CUctx_st {};
 struct CUmod_st {};
-struct CUfunc_st {};
+struct CUfunc_st {
+  std::string name;
+};
 
 static CUctx_st contexts[MAX_DEVICES];
 static CUmod_st any_module;
-static CUfunc_st any_function;
 
 template <typename Result, typename Value>
 static CUresult answer(Result* result, Value value) {
@@ -36,9 +39,17 @@ CUresult cuGetExportTable(const void**, const CUuuid*) { return unsupported(); }
 
 SUCCEEDS(cuInit)
 SUCCEEDS(cuCtxSetCurrent)
+SUCCEEDS(cuCtxSetLimit)
+SUCCEEDS(cuFuncSetAttribute)
+SUCCEEDS(cuFuncSetCacheConfig)
+SUCCEEDS(cuModuleUnload)
 
 CUresult cuDriverGetVersion(int* version) { return answer(version, VERSION); }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) { return answer(value, 0); }
+CUresult cuDeviceGet(CUdevice* device, int index) { return answer(device, index); }
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
+  return CUresult(cudaDeviceGetAttribute(value, cudaDeviceAttr(which), device));
+}
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
   *flags = 0;
@@ -54,12 +65,37 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   return answer(context, has_context(current_device) ? &contexts[current_device] : nullptr);
 }
 
-CUresult cuModuleLoadData(CUmodule* module, const void*) { return answer(module, &any_module); }
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char*) {
-  return answer(function, &any_function);
+CUresult cuCtxGetLimit(size_t* value, CUlimit) { return answer(value, 1 << 20); }
+CUresult cuCtxGetDevice(CUdevice* device) { return answer(device, current_device); }
+
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  return answer(text, cudaGetErrorString(cudaError_t(error)));
 }
 
-CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        CUstream stream, void**, void**) {
-  return CUresult(launch("null_jit_kernel", 3 * US, stream));
+// Device memory is the host's, so every address is its own.
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr address) {
+  if (which != CU_POINTER_ATTRIBUTE_DEVICE_POINTER) return unsupported();
+  return answer(static_cast<CUdeviceptr*>(value), address);
+}
+
+CUresult cuModuleLoad(CUmodule* module, const char*) { return answer(module, &any_module); }
+CUresult cuModuleLoadData(CUmodule* module, const void*) { return answer(module, &any_module); }
+
+// Never freed, since a trace may name the kernel after its module has gone.
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
+  return answer(function, new CUfunc_st{name});
+}
+
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction) {
+  if (which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) return answer(value, 1024);
+  return answer(value, which == CU_FUNC_ATTRIBUTE_NUM_REGS ? 32 : 0);
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, CUstream stream, void**, void**) {
+  return CUresult(launch(function->name.c_str(), 3 * US, stream));
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void**, void**) {
+  return CUresult(launch(function->name.c_str(), 3 * US, config->hStream));
 }
