@@ -82,6 +82,10 @@ def call_role(name: str) -> CallRole:
     return "capture" if "BeginCapture" in name or "EndCapture" in name else "other"
 
 
+def is_graph_launch(name: str) -> bool:
+    return "GraphLaunch" in name
+
+
 def syncs_whole_device(name: str) -> bool:
     return "DeviceSynchronize" in name or "CtxSynchronize" in name
 

@@ -178,7 +178,7 @@ def test_tiny_kernels_are_launch_bound(tmp_path):
     assert finding.where == where(3)
     assert "60 kernels a step" in finding.why
     assert finding.saves == pytest.approx(rerun_gain(layers, partial(layers, graphed=True)), abs=0.1)
-    assert is_sketch(finding) and '.compile(mode="reduce-overhead")' in code_of(finding)
+    assert is_sketch(finding) and code_of(finding).startswith("module.compile()")
 
 
 @pytest.mark.parametrize("how", [{"kernel_ms": 0.1}, {"python_ms": 20}, {"graphed": True}], ids=str)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 
+from truestep.attribution import names
 from truestep.attribution.analysis import Analysis
 from truestep.attribution.events import HostCall
 from truestep.attribution.intervals import Track, covering
@@ -21,6 +22,12 @@ from truestep.findings.proposal import Cut, Proposal
 _RUN_GAP = 1_000_000
 _FEWEST_LAUNCHES = 10
 _NOTABLE = 0.2
+# In words only: no recording shows that a model keeps no tensor, and the others may lie outside the windows.
+_GRAPH = (
+    'A CUDA graph (`mode="reduce-overhead"`) saves more launches. But it raises an error if gradients '
+    "accumulate or a tensor is kept from one call to the next, and it is slower if shapes change or a call "
+    "with gradients on has no backward pass."
+)
 
 
 def launch_bound(evidence: Evidence) -> Iterator[Proposal]:
@@ -34,7 +41,7 @@ def launch_bound(evidence: Evidence) -> Iterator[Proposal]:
         each
         for each in window.calls
         if each.own and each.role == "launch" and each.jobs and start <= each.call.start < end
-        if not each.place.fetch and "Graph" not in each.call.name
+        if not each.place.fetch and not names.is_graph_launch(each.call.name)
     ]
     count = len(launches) / len(window.measured)
     if count < _FEWEST_LAUNCHES:
@@ -58,7 +65,7 @@ def launch_bound(evidence: Evidence) -> Iterator[Proposal]:
     )
     if (cut := if_on_record(evidence, Cut(factor))) and not evidence.account:
         why += " The profiler slows launches, so the gain is an upper bound."
-    yield Proposal("launch-bound", frame, why, _fix(evidence), cut, at_most=True)
+    yield Proposal("launch-bound", frame, why, _fix(evidence, window), cut, at_most=True)
 
 
 def _dispatching(window: Analysis, launches: list[HostCall]) -> dict[tuple[Site, int], float]:
@@ -88,12 +95,15 @@ def _dispatching(window: Analysis, launches: list[HostCall]) -> dict[tuple[Site,
     return {key: inside[key] / time for key, time in whole.items() if time}
 
 
-def _fix(evidence: Evidence) -> str:
+def _fix(evidence: Evidence, window: Analysis) -> str:
+    fused = fusing(evidence)
+    update = f" For fewer kernels in the update, {fused}" if fused else ""
+    if any(names.is_graph_launch(each.call.name) for each in window.calls):
+        return f"The step replays CUDA graphs already, and these kernels are launched outside them.{update}"
+    if any(names.is_compiled(op.name) for op in window.timeline.ops):
+        return f"The step runs compiled code already. {_GRAPH}{update}"
     advice = (
-        "Launch the model's kernels together, as a CUDA graph. That needs shapes that repeat, and each call "
-        "overwrites the outputs of the last."
+        f"Compile the model, to fuse its small kernels, and compare: a very small one gains nothing. {_GRAPH}"
     )
-    if fused := fusing(evidence):
-        advice += f" For fewer kernels in the update, {fused}"
     # In place, so that its own methods use the compiled call, and its checkpoints keep their keys.
-    return sketch(advice, 'module.compile(mode="reduce-overhead")  # the nn.Module that is called')
+    return sketch(advice + update, "module.compile()  # the nn.Module that is called")
