@@ -103,7 +103,8 @@ def _fix(evidence: Evidence, window: Analysis) -> str:
     if any(names.is_compiled(op.name) for op in window.timeline.ops):
         return f"The step runs compiled code already. {_GRAPH}{update}"
     advice = (
-        f"Compile the model, to fuse its small kernels, and compare: a very small one gains nothing. {_GRAPH}"
+        "Try compiling the model, which fuses small kernels. Keep that only if `truestep compare` shows a "
+        f"gain: a small model gets slower, as does one that the compiler has to split. {_GRAPH}"
     )
     # In place, so that its own methods use the compiled call, and its checkpoints keep their keys.
     return sketch(advice + update, "module.compile()  # the nn.Module that is called")
