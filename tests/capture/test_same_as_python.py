@@ -46,6 +46,7 @@ SCRIPTS = {
                         learn(x, y)
             except TimeoutError:
                 seen.append("alarm")
+                torch.set_grad_enabled(True)  # the optimizer may have been cut short as it put this back
         os.kill(os.getpid(), signal.SIGTERM)
         signal.signal(signal.SIGALRM, lambda *_: seen.append("woken"))
         signal.setitimer(signal.ITIMER_REAL, 0.2)

@@ -6,15 +6,38 @@ import ctypes
 import functools
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from truestep.capture.tracebacks import leave_out_this_frame
 
 Handler = Callable[[int, FrameType | None], None]
 
+_P, _T = ParamSpec("_P"), TypeVar("_T")
+
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
+_waiting: list[Callable[[], None]] | None = None  # calls of handlers, while an `uninterrupted` function runs
+
+
+def uninterrupted(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For code that catches errors, and so would swallow a handler's TimeoutError. Handlers run after it."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        global _waiting
+        if _waiting is not None or threading.get_ident() != threading.main_thread().ident:
+            return function(*args, **kwargs)
+        waiting = _waiting = []
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _waiting = None
+            for handler in waiting:
+                handler()
+
+    return call
 
 
 class _Patient:
@@ -28,8 +51,11 @@ class _Patient:
         self._defer = defer
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        again = functools.partial(self, number, frame)
         try:
-            if not self._defer(functools.partial(self.handler, number, frame)):
+            if _waiting is not None:
+                _waiting.append(again)
+            elif not self._defer(again):
                 self.handler(number, frame)
         except BaseException as error:
             leave_out_this_frame(error)
@@ -50,7 +76,10 @@ class HiddenHandlers:
         self._defer: Callable[[Callable[[], None]], bool] | None = None
 
     def defer_with(self, defer: Callable[[Callable[[], None]], bool] | None) -> None:
-        """Offer `defer` each call of Ctrl-C's handler, and of any that is set from now on. None ends that."""
+        """Offer `defer` each call of the handlers of Ctrl-C and alarms, and of any that is set from now on.
+
+        None ends that.
+        """
         self._defer = defer
         with contextlib.suppress(ValueError):  # not on the main thread
             if defer is None:
@@ -58,8 +87,11 @@ class HiddenHandlers:
                     if isinstance(handler := _get_handler(number), _Patient):
                         _set_handler(number, handler.handler)
                 self._unpatch()
-            elif _get_handler(signal.SIGINT) is signal.default_int_handler:
-                _set_handler(signal.SIGINT, _Patient(signal.default_int_handler, defer))
+            else:
+                if _get_handler(signal.SIGINT) is signal.default_int_handler:
+                    _set_handler(signal.SIGINT, _Patient(signal.default_int_handler, defer))
+                if hasattr(signal, "SIGALRM") and callable(handler := _get_handler(signal.SIGALRM)):
+                    _set_handler(signal.SIGALRM, _Patient(handler, defer))
         if defer and not self._patched:
             self._patch()
 
@@ -95,6 +127,8 @@ class HiddenHandlers:
                 setattr(module, name, old)
 
     def clear(self) -> None:
+        global _waiting
+        _waiting = None  # another thread may have forked while the main one was `uninterrupted`
         self.defer_with(None)
         for number in list(self._handlers):
             self.remove(number)

@@ -16,6 +16,8 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
+from truestep.capture.signals import uninterrupted
+
 # What torch.compile and pytest put in code that they have rewritten, which no text compiles to.
 _REWRITTEN = ("__compiled_fn", "__resume_at", "torch_dynamo_resume", "@py")
 
@@ -46,12 +48,16 @@ class Texts:
                     self._keep(file, self.on_disk(file))
         original = SourceFileLoader.path_stats
 
-        # The loader calls this just before it reads the source or the cached bytecode.
-        def path_stats(loader: SourceFileLoader, path: str) -> Any:
+        @uninterrupted
+        def keep(path: str) -> None:
             with suppress(OSError, TypeError, ValueError, AttributeError):
                 if self._path_stats is original and is_wanted(path):
                     self._on_disk.pop(path, None)
                     self.loaded(path, self.on_disk(path))
+
+        # The loader calls this just before it reads the source or the cached bytecode.
+        def path_stats(loader: SourceFileLoader, path: str) -> Any:
+            keep(path)
             return original(loader, path)
 
         self._path_stats, self._hook = original, path_stats

@@ -16,6 +16,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from truestep.capture.cells import cell_name
+from truestep.capture.signals import uninterrupted
 from truestep.capture.texts import texts
 from truestep.trace.timeline import Frame
 
@@ -126,6 +127,7 @@ class UserCode:
                 found = [*found, loop] if loop else []
         return found
 
+    @uninterrupted
     def _name(self, filename: str) -> str:
         if (cell := cell_name(filename)) is not None:
             return cell

@@ -14,6 +14,7 @@ from torch.utils.data._utils.worker import _worker_loop
 from truestep.capture.lines import LineTracer
 from truestep.capture.places import Places
 from truestep.capture.sampler import Sampler
+from truestep.capture.signals import hidden_handlers, uninterrupted
 from truestep.capture.storage import has_room
 from truestep.capture.user_code import UserCode
 from truestep.trace.recording import WorkerRecord
@@ -63,6 +64,7 @@ class _Watcher:
         self._began = 0
         self._saved = perf_counter_ns()
         self._unsaved = _FIRST_SAVE
+        hidden_handlers.defer_with(lambda _handler: False)  # a dataset may limit its reads with an alarm
         self._sampler = Sampler(self._sample)
         self._sampler.start()
 
@@ -106,6 +108,7 @@ class _Watcher:
         if has_room(self._path.parents[1]):
             write_worker(self._path, record)
 
+    @uninterrupted
     def _sample(self, frame: FrameType, ticks: int, time: int, late: bool) -> None:
         if self._tracing:
             if self._tracer.events > _MOST_EVENTS:
