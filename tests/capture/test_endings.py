@@ -151,3 +151,19 @@ def test_an_existing_run_is_never_overwritten(tmp_path):
     for _ in range(3):
         truestep("run", "train.py", cwd=tmp_path)
     assert len(list(tmp_path.glob(".truestep/*/run.json"))) == 3
+
+
+def test_sigterm_to_the_workers_too_still_gives_a_report(tmp_path):
+    body = """
+        import os, signal
+        for step, (x, y) in enumerate(DataLoader(table(400), num_workers=2)):
+            learn(x, y)
+            if step == 40:
+                # As `timeout` and schedulers send it. A worker ignores its own parent's.
+                os.system(f"(sleep 0.2; kill -TERM -{os.getpid()}) &")
+            time.sleep(0.02)
+        """
+    done = truestep("run", Script.write(tmp_path, body).path, cwd=tmp_path, start_new_session=True)
+    assert done.returncode == -signal.SIGTERM
+    assert "Training loop at train.py" in done.stderr
+    assert "Traceback" not in done.stderr

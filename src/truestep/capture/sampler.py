@@ -124,6 +124,9 @@ class Sampler:
         timer, self._timer = self._timer, None
         if timer is not None:
             self._libc.timer_delete(timer)
+            if not self.pauses:
+                # Inside another handler, one may be waiting. Python complains if its handler is gone by then.
+                signal.raise_signal(signal.SIGURG)
             hidden_handlers.remove(signal.SIGURG)
 
     def forget(self) -> None:

@@ -7,7 +7,7 @@ import functools
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,7 +15,8 @@ from truestep.capture.tracebacks import leave_out_this_frame
 
 Handler = Callable[[int, FrameType | None], None]
 
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _waiting: list[Callable[[], None]] | None = None  # calls of handlers, while an `uninterrupted` function runs
@@ -202,6 +203,22 @@ def undisturbed(function: Callable[..., Any], then: Callable[[Any], None] | None
                 _signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGURG})
 
     return watched_call
+
+
+@contextlib.contextmanager
+def others_muted() -> Iterator[None]:
+    """The script is over. Its alarm, or DataLoader's handler for a dead worker, must not end the report."""
+    kept = (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGURG", None))
+    muted = {}
+    with contextlib.suppress(ValueError):  # not on the main thread
+        for number in _signal.valid_signals():
+            if callable(_get_handler(number)) and number not in kept:
+                muted[number] = _set_handler(number, lambda *_: None)
+    try:
+        yield
+    finally:
+        for number, handler in muted.items():
+            _set_handler(number, handler.handler if isinstance(handler, _Patient) else handler)
 
 
 def wakeup_fd() -> int:

@@ -21,7 +21,7 @@ from truestep.capture.children import Children
 from truestep.capture.limits import LimitReached
 from truestep.capture.rank_limits import RankLimits
 from truestep.capture.session import Session
-from truestep.capture.signals import hidden_handlers
+from truestep.capture.signals import hidden_handlers, others_muted
 from truestep.capture.stopping import stop_program
 from truestep.capture.user_code import UserCode
 from truestep.ranks.parts import NOTE, Note, write_note
@@ -80,7 +80,7 @@ class Recorder:
 
     def end(self, hurried: bool) -> None:
         """Later calls change nothing."""
-        with self._ending:
+        with others_muted(), self._ending:
             self.limits.stop_watching()
             self.session.finish(patience=0.2 if hurried else 2.0)
             if self._ended:
@@ -175,8 +175,9 @@ class Recorder:
             if self._reporting:
                 self._signal = number
                 return
-            self.end(hurried=True)
-            signal.raise_signal(number)
+            with others_muted():
+                self.end(hurried=True)
+                signal.raise_signal(number)
 
         self.session.interrupt(end)
 
