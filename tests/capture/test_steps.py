@@ -538,14 +538,16 @@ def test_short_rollouts_are_timed_up_to_their_last_step(tmp_path, device):
     assert max(row.longest for row in timed) < 50e6
 
 
-def test_validation_with_no_loader_is_found_among_short_steps_of_a_loader(tmp_path):
+def test_wrappers_that_forward_their_attributes_keep_working(tmp_path):
     body = """
-        for step, (x, y) in enumerate(DataLoader(table(900))):  # train
+        def forwarding(base, inner, *methods):
+            members = {name: staticmethod(getattr(inner, name)) for name in methods}
+            members["__getattr__"] = lambda self, name: getattr(inner, name)
+            return object.__new__(type("Wrapper", (base,), members))
+        optimizer = forwarding(torch.optim.Optimizer, optimizer, "step", "zero_grad")
+        model = nn.Sequential(model, forwarding(nn.Module, nn.Identity(), "forward"))
+        for step, (x, y) in enumerate(DataLoader(table(400))):
             learn(x, y)
-            if step % 150 == 149:
-                with torch.no_grad():
-                    for _ in range(10):  # test
-                        model(x)
+            optimizer.register_step_post_hook(print).remove()
         """
-    run = record(tmp_path, body)
-    assert run.counts() == {run.script.where("train"): 900, run.script.where("test"): 60}
+    assert list(record(tmp_path, body).counts().values()) == [400]

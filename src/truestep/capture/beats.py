@@ -34,6 +34,7 @@ class _Beat:
     earlier: set[tuple[int, Subject]] = field(default_factory=set)  # and during the one before
     step: Step | None = None
     interrupted: tuple[Pass, int] | None = None  # the step that it last suspended
+    apart: int = 0  # how often it has come after a gap, less how often in the very next step
 
 
 @dataclass(eq=False, slots=True)
@@ -161,10 +162,13 @@ class Beats:
 
     def _interrupt(self, current: Pass, beat: _Beat, call: tuple[int, Subject]) -> None:
         """An inner loop takes over, as validation does, unless it runs in every step, as decoding does."""
-        if beat.loop and beat.interrupted == (current, current.count - 1):
+        number = current.count + current.step.count
+        if beat.interrupted != (current, number):
+            beat.apart += -1 if beat.interrupted == (current, number - 1) else 1
+        if beat.loop and beat.apart <= 0:
             beat.absorbed = beat.loop.dropped = True
             return
-        beat.interrupted = (current, current.count)
+        beat.interrupted = (current, number)
         first_time = beat.loop is None
         self._lead(beat, call, nest=beat.chain[-1])
         if first_time:  # its first step is only now known to have been one

@@ -66,14 +66,20 @@ class _Held:
 
 
 class _Asleep:
-    """No descriptor, so lookups pass it by at no cost. Taking it off the class would slow every module."""
+    """The instance's own value comes first, at no cost. Taking this off the class would slow every module."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        raise AttributeError  # it has none, and may be a wrapper with a `__getattr__`
 
 
 def module_calls(cruise: Cruise, announce: Announce) -> tuple[object, object]:
     """One for `Module`, and one for `LAYERS`.
 
-    In a short step, the first sleeps from the first call until `cruise.wake`. Where steps are counted from
-    a model's calls it cannot, so the layers inside that model have their own.
+    In a short step, the first sleeps from the first call until `cruise.wake`, and then stays awake, since
+    validation may follow. Where steps are counted from a model's calls it cannot sleep, so the layers inside
+    that model have their own.
     """
     grad_enabled, frame_at, name = torch.is_grad_enabled, sys._getframe, MODULE_ATTRIBUTE
     call, first_read = torch.nn.Module._call_impl.__code__, sys.maxsize
@@ -88,9 +94,9 @@ def module_calls(cruise: Cruise, announce: Announce) -> tuple[object, object]:
                 return self
             step = cruise.step
             if step and not cruise.listening and (cruise.evaluating or grad_enabled()):
-                step.worked = True
-                if self is called:
+                if self is called and not step.worked:
                     self.__class__ = _Asleep  # type: ignore[assignment]
+                step.worked = True
             elif (step or not _is_dynamo_compiling()) and (
                 (leads := id(instance) == cruise.leader)
                 or (not cruise.leads_model and grad_enabled() is not cruise.calm_grad)

@@ -334,7 +334,8 @@ class Steps:
 def _has_whole_steps(current: Pass) -> bool:
     """Whether a stretch can be timed up to its last step, where the device's lag was not taken."""
     step = current.step
-    keeps_up = all(row.lag <= row.step for row in current.loop.record.rows[-3:])
+    # A pass may have only three rows, and its last holds the wait that brings the lag back to nothing.
+    keeps_up = all(row.lag <= row.host for row in current.loop.record.rows[-6:])
     return step.count > 1 and step.last_began > step.began and keeps_up
 
 

@@ -1,0 +1,55 @@
+"""Validation with no loader, among training steps so short that they are booked in stretches."""
+
+import pytest
+
+from tests.running import record
+from truestep.trace.saved import read_run
+
+LOOP = """
+metric = nn.L1Loss()
+for step, (x, y) in enumerate(DataLoader(table(900))):  # train
+    nn.functional.mse_loss(model(x), y).backward()
+    {before}
+    optimizer.step()
+    {after}
+    if {when}:
+        with torch.no_grad():
+            for _ in range(10):  # test
+                model(x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "when", "passes"),
+    [
+        ("", "", "step % 150 == 149", 6),
+        ("metric(y, y)", "", "step % 150 == 149", 6),
+        ("", "metric(y, y)", "step % 150 == 149", 6),
+        ("", "time.sleep(0.02 * (step in (498, 698)))", "step % 20 == 19", 45),
+        ("", "", "step % 150 == 148 or step == 899", 7),
+    ],
+    ids=["plain", "a metric before the update", "one after it", "slow steps", "twice in a row at the end"],
+)
+def test_every_step_of_it_is_counted(tmp_path, before, after, when, passes):
+    run = record(tmp_path, LOOP.format(before=before, after=after, when=when))
+    assert run.counts() == {run.script.where("train"): 900, run.script.where("test"): 10 * passes}
+
+
+@pytest.mark.cuda
+def test_a_short_pass_is_timed_at_the_pace_of_the_device(tmp_path):
+    body = """
+        class Slow(nn.Module):
+            def forward(self, x):
+                torch.cuda._sleep(int(3 * 1.7e6))
+        slow, rows = Slow(), torch.ones(4, device="cuda")
+        for step, (x, y) in enumerate(DataLoader(table(1000))):
+            learn(x, y)
+            if step % 50 == 49:
+                with torch.no_grad():
+                    for _ in range(12):  # test
+                        slow(rows)
+                rows.sum().item()
+        """
+    loops = read_run(record(tmp_path, body).folder).recording.loops
+    (rows,) = (loop.rows for loop in loops if loop.kind == "eval")
+    assert min(row.step / row.measured for row in rows if row.timed) > 2e6
