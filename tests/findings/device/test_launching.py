@@ -49,3 +49,13 @@ def test_a_loop_that_replays_a_graph_is_not_told_to_make_one(tmp_path):
     fix = fix_for(tmp_path / "run", GRAPH + LOOP + "    graph.replay()\n").fix
     assert "CUDA graphs already" in fix
     assert "compile" not in fix
+
+
+def test_a_loop_with_a_gradient_penalty_is_not_told_to_compile(tmp_path):
+    penalty = """\
+    given = rows.clone().requires_grad_()
+    torch.autograd.grad(module(given).sum(), given, create_graph=True)[0].square().sum().backward()
+"""
+    found = fix_for(tmp_path / "run", LOOP + penalty)
+    assert "differentiates a gradient" in found.fix
+    assert not code_of(found)

@@ -102,9 +102,15 @@ def _fix(evidence: Evidence, window: Analysis) -> str:
         return f"The step replays CUDA graphs already, and these kernels are launched outside them.{update}"
     if any(names.is_compiled(op.name) for op in window.timeline.ops):
         return f"The step runs compiled code already. {_GRAPH}{update}"
+    if any("BackwardBackward" in op.name for op in window.timeline.ops):
+        return (
+            "The step differentiates a gradient, which a model under `torch.compile` cannot do. Launch fewer "
+            f"and larger kernels where the work allows it.{update}"
+        )
     advice = (
         "Try compiling the model, which fuses small kernels. Keep that only if `truestep compare` shows a "
-        f"gain: a small model gets slower, as does one that the compiler has to split. {_GRAPH}"
+        "gain: a small model gets slower, as does one that the compiler has to split. It raises an error "
+        f"if any step uses `create_graph=True`. {_GRAPH}"
     )
     # In place, so that its own methods use the compiled call, and its checkpoints keep their keys.
     return sketch(advice + update, "module.compile()  # the nn.Module that is called")
