@@ -101,7 +101,8 @@ def costliest(report: Report, loop: Loop) -> str | None:
     name, noun = site_name(report, site), "line" if site.where else "part" if site.activity else "operator"
     cost = _cost(site.true_ms, loop)
     if site.true_ms < 2 * _NOTABLE * loop.step_ms:
-        return f"It is spread out: the costliest {noun}, {name}, takes {cost}."
+        which = "its largest part" if site.share == loop.verdict else f"the costliest {noun}"
+        return f"It is spread out: {which}, {name}, takes {cost}."
     if site.backward_ms >= 0.2 * site.true_ms:
         much = "all" if site.backward_ms >= 0.995 * site.true_ms else duration(site.backward_ms)
         cost += f", {much} of it in backward"
