@@ -64,7 +64,8 @@ def test_the_demo_finds_the_fault_mends_it_and_compares(tmp_path):
     done = truestep("demo", cwd=tmp_path, env={**os.environ, "TMPDIR": str(tmp_path)})
     assert done.returncode == 0, done.stdout
     slow, mended, compared = done.stdout.split("$ truestep ")[1:]
-    assert "per-sample-transform at slow.py" in slow
+    # Which of the two it is depends on how the samples fall between two lines of `__getitem__`.
+    assert re.search(r"per-sample-(transform|loading) at slow.py", slow)
     assert "truestep.Loader(" in slow.split("\n+ ")[-1]
     assert "per-sample" not in mended
     assert re.search(r"Gone: .* predicted gain \d+%, achieved", compared)
