@@ -183,8 +183,10 @@ def test_an_image_folder_of_many_sizes_is_resized_once_and_augmented_in_batches(
 def test_a_collate_fn_is_served_from_the_cache_and_may_take_ragged_samples(num_workers):
     dataset = Own(lambda i: torch.arange(i % 7 + 1))
     loader = assert_like_dataloader(dataset, cache=True, collate_fn=pad_sequence, num_workers=num_workers)
-    dataset.make = None
+    list(loader)
+    reads = dataset.reads.total()
     assert len(list(loader)) == 8
+    assert dataset.reads.total() == reads
 
 
 class Flipping(Own):

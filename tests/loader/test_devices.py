@@ -20,10 +20,10 @@ from tests.null_gpu.helpers import device_events, in_new_process
 from truestep import Loader
 from truestep.loader import device as devices
 from truestep.loader import feeds
-from truestep.loader.crew import Crew
 from truestep.loader.sources import memory
 from truestep.loader.sources.columns import Dense
 from truestep.loader.sources.layout import map_fields
+from truestep.loader.threads import ThreadPool
 from truestep.loader.transforms.chain import Pipeline
 
 BILINEAR = v1.InterpolationMode.BILINEAR
@@ -97,6 +97,22 @@ def test_the_device_path_reads_nothing_back_and_gives_the_cpus_shapes_and_dtypes
     assert f"{placement} meta" in loader.explain()
 
 
+@pytest.mark.parametrize(
+    ("free", "limit", "kept"),
+    [(80e9, None, [1, 2]), (1e9, None, [2]), (80e9, 0, []), (80e9, 150e6, [1, 2]), (1e9, 4e9, [0, 1, 2])],
+)
+def test_only_small_data_is_kept_on_the_device_unless_device_memory_allows_more(
+    monkeypatch, free, limit, kept
+):
+    monkeypatch.setattr(memory, "available", lambda device: free)
+    columns = [torch.zeros(1).expand(1000, width) for width in (100_000, 25_000, 1000)]  # 400, 100 and 4 MB
+    loader = Loader(TensorDataset(*columns), 2, device="meta", device_memory=limit)
+    assert [at for at, line in enumerate(loader.explain().splitlines()[2:]) if "kept on" in line] == kept
+    with Launches() as launches:
+        iter(loader)
+    assert sorted(tensor.nbytes for tensor in launches.uploads) == sorted(columns[at].nbytes for at in kept)
+
+
 def test_erasing_with_noise_runs_on_the_device():
     (batch,) = Loader(torch.ones(4, 3, 8, 8), 4, device="meta", transform=v2.RandomErasing(value="random"))
     assert batch.is_meta
@@ -136,9 +152,9 @@ def test_data_that_is_edited_or_replaced_is_uploaded_again():
 @pytest.mark.parametrize("feed", ["resident", "streamed"])
 def test_the_devices_feeds_give_the_kernels_values_when_run_on_the_cpu(name, feed):
     data = torch.from_numpy(cifar().data).movedim(3, 1)
-    pipeline, crew, rows = (
+    pipeline, pool, rows = (
         Pipeline(PIPELINES[name], Dense(data, "pil").form),
-        Crew(2),
+        ThreadPool(2),
         np.array([3, 23, 3, 0]),
     )
 
@@ -148,10 +164,10 @@ def test_the_devices_feeds_give_the_kernels_values_when_run_on_the_cpu(name, fee
     if feed == "resident":
         found = feeds.DeviceFeed(data, pipeline, rng, feeds.DeviceIndices())
     else:
-        found = feeds.StreamFeed(data, pipeline, rng, crew, torch.device("cpu"))
-    expected = feeds.HostFeed(data, pipeline, rng, crew, pieces=1, pinned=False)
+        found = feeds.StreamFeed(data, pipeline, rng, pool, torch.device("cpu"))
+    expected = feeds.HostFeed(data, pipeline, rng, pool, pieces=1, pinned=False)
     assert_same(found.start(rows)(), expected.start(rows)(), atol=1e-5)
-    crew.stop()
+    pool.stop()
 
 
 def test_data_that_is_on_a_device_already_stays_there_field_by_field():

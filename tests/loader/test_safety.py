@@ -193,6 +193,8 @@ class Boastful(TensorDataset):
         (lambda: Loader(torch.ones(4), transform=v1.ToTensor), TypeError, "transform must be"),
         (lambda: Loader(torch.ones(4), batch_transform=3), TypeError, "batch_transform must be"),
         (lambda: Loader(torch.ones(4), cache="disk"), TypeError, "cache must be"),
+        (lambda: Loader(torch.ones(4), device_memory="4GB"), TypeError, "number of bytes"),
+        (lambda: Loader(torch.ones(4), device_memory=0.5), ValueError, "number of bytes"),
         (lambda: Loader(torch.ones(4), device="gpu"), ValueError, "does not name a device"),
         (lambda: Loader(torch.ones(4), device="cuda:99"), ValueError, "cuda:99"),
         (lambda: Loader(torch.ones(4), 0), ValueError, "batch_size"),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import accumulate, compress
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ import torch
 from truestep.loader.sources import memory
 from truestep.loader.sources.layout import map_fields
 
-# The data may take this share of a GPU's free memory; the model's activations have yet to take theirs.
-_RESIDENT_SHARE = 0.5
+# By default only this much data is kept on a GPU, since the model has yet to take its memory.
+_SMALL_BYTES, _SMALL_SHARE = 256e6, 0.05
 # Data this small is copied afresh each epoch, so that edits made through NumPy, which leave no trace, show.
 _ALWAYS_COPIED = 16 << 20
 
@@ -56,8 +57,8 @@ def upload_batch(batch: Any, device: torch.device) -> Any:
 
 
 def room(device: torch.device) -> float:
-    """How many bytes of data may be kept on the device."""
-    return memory.available(device) * _RESIDENT_SHARE
+    """How many bytes of data are kept on the device, unless the user says."""
+    return min(_SMALL_BYTES, memory.available(device) * _SMALL_SHARE)
 
 
 @cache
@@ -87,14 +88,31 @@ class Residents:
     def __reduce__(self) -> Any:
         return Residents, ()
 
-    def place(self, columns: list[torch.Tensor], device: torch.device) -> list[torch.Tensor | None]:
+    def choose(self, columns: list[torch.Tensor], device: torch.device, limit: float | None) -> list[bool]:
+        """Which columns are to be on the device: the smallest, up to `limit` bytes in all."""
+        keys = [_identity(column, device) for column in columns]
+        sizes = {
+            key: 0 if column.device == device else column.nbytes
+            for key, column in zip(keys, columns, strict=True)
+        }
+        if limit is None:  # what is there already is not counted as free
+            limit = max(
+                room(device), min(_SMALL_BYTES, sum(sizes[key] for key in sizes if key in self._kept))
+            )
+        ordered = sorted(sizes, key=sizes.__getitem__)
+        totals = dict(zip(ordered, accumulate(map(sizes.__getitem__, ordered)), strict=True))
+        return [totals[key] <= limit for key in keys]
+
+    def place(
+        self, columns: list[torch.Tensor], device: torch.device, limit: float | None
+    ) -> list[torch.Tensor | None]:
         """Each column on the device, or None for those that do not fit. Drops the copies of any others."""
         keys = [_identity(column, device) for column in columns]
-        self._kept = {key: self._kept[key] for key in keys if key in self._kept}
+        chosen = dict(compress(zip(keys, columns, strict=True), self.choose(columns, device, limit)))
+        self._kept = {key: kept for key, kept in self._kept.items() if key in chosen}
         placed = {key: copy for key, (_, copy) in self._kept.items()}
-        left = room(device)
-        for key, column in sorted(zip(keys, columns, strict=True), key=lambda pair: pair[1].nbytes):
-            if key in placed or (column.device != device and column.nbytes > left):
+        for key, column in chosen.items():
+            if key in placed:
                 continue
             lasting = column.nbytes > _ALWAYS_COPIED
             try:
@@ -103,18 +121,9 @@ class Residents:
                 placed[key] = column.to(device, non_blocking=True) if direct else upload(column, device)
             except torch.cuda.OutOfMemoryError:
                 continue
-            if column.device != device:
-                left -= column.nbytes
-                if lasting:
-                    self._kept[key] = column, placed[key]
+            if lasting and column.device != device:
+                self._kept[key] = column, placed[key]
         return [placed.get(key) for key in keys]
-
-    def would_fit(self, column: torch.Tensor, device: torch.device) -> bool:
-        return (
-            column.device == device
-            or _identity(column, device) in self._kept
-            or column.nbytes <= room(device)
-        )
 
 
 def _identity(tensor: torch.Tensor, device: torch.device) -> Any:

@@ -14,11 +14,10 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from truestep.loader import device as devices
 from truestep.loader import feeds
-from truestep.loader.crew import Crew, thread_count
 from truestep.loader.feeds import Feed, Values
 from truestep.loader.order import OddBatch, Order, Run
 from truestep.loader.plan import Field, Plan
-from truestep.loader.sources.columns import Dense
+from truestep.loader.threads import ThreadPool, thread_count
 
 # Small batches are made many at a time, since most of their cost is per call.
 _RUN_BYTES_ON_HOST, _RUN_BYTES_ON_DEVICE = 2 << 20, 8 << 20
@@ -82,8 +81,9 @@ class Maker:
         self._device = None if plan.device is None else devices.current(plan.device)
         self._pinned = pinned and torch.cuda.is_available() and self._device in (None, torch.device("cpu"))
         self._in_sequence = [in_sequence for _, in_sequence in self._layout.places()]
-        self._crew = Crew(thread_count(num_workers))
-        self._seeds = [order.seed, epoch]
+        self._pool = ThreadPool(thread_count(num_workers))
+        self._seeds = [epoch]
+        self._seed = cache(order.transform_seed)
         batches_per_run, self._depth = self._pace(plan, order)
         self._feeds = self._make_feeds(plan, residents)
         self._runs = order.runs(batches_per_run)
@@ -98,33 +98,35 @@ class Maker:
         return self._started.popleft()() if self._started else None
 
     def close(self) -> None:
-        self._crew.stop()
+        self._pool.stop()
         self._runs, self._feeds = iter(()), []
         self._started.clear()
 
     def _make_feeds(self, plan: Plan, residents: devices.Residents) -> list[list[Feed]]:
         """For each field, a feed for each part of the dataset."""
-        batched = [field for part in plan.parts for field in part.fields if field.pipeline]
-        stored = {field: field.column.data for field in batched if isinstance(field.column, Dense)}
+        stored = plan.stored()
         placed: dict[Field, torch.Tensor | None] = dict(stored)
         if self._device is not None and self._device.type != "cpu":
-            placed.update(zip(stored, residents.place(list(stored.values()), self._device), strict=True))
-        threads = self._crew.threads
+            copies = residents.place(list(stored.values()), self._device, plan.options.device_memory)
+            placed.update(zip(stored, copies, strict=True))
+        threads = self._pool.threads
         pieces = 1 if self._depth >= threads else threads
         indices, seeds = feeds.DeviceIndices(), self._seeds
 
+        seed = self._seed
+
         def make(field: Field, *place: int) -> Feed:
-            rng = cache(lambda: np.random.default_rng([*seeds, *place]))
+            rng = cache(lambda: np.random.default_rng([seed(), *seeds, *place]))
             if field.pipeline is None:
                 return feeds.SampleFeed(field.column, field.steps, rng)
             data = placed[field]
             if data is None and stored[field].device.type == "cpu":
                 assert self._device
-                return feeds.StreamFeed(stored[field], field.pipeline, rng, self._crew, self._device)
+                return feeds.StreamFeed(stored[field], field.pipeline, rng, self._pool, self._device)
             data = stored[field] if data is None else data
             if data.device.type == "cpu":
                 return feeds.HostFeed(
-                    data, field.pipeline, rng, self._crew, pieces=pieces, pinned=self._pinned
+                    data, field.pipeline, rng, self._pool, pieces=pieces, pinned=self._pinned
                 )
             return feeds.DeviceFeed(data, field.pipeline, rng, indices)
 
@@ -141,14 +143,14 @@ class Maker:
         on_host = self._device is None or self._device.type == "cpu"
         fitting = (_RUN_BYTES_ON_HOST if on_host else _RUN_BYTES_ON_DEVICE) // batch_bytes
         batches = 1 if plan.slow_steps else max(1, min(fitting, _MOST_BATCHES_IN_A_RUN))
-        ahead = self._crew.threads * _AHEAD_BYTES_PER_THREAD // (batches * batch_bytes)
-        return batches, max(1, min(ahead, self._crew.threads + 1))
+        ahead = self._pool.threads * _AHEAD_BYTES_PER_THREAD // (batches * batch_bytes)
+        return batches, max(1, min(ahead, self._pool.threads + 1))
 
     def _start(self, run: Run | OddBatch) -> Callable[[], Iterator[Any]]:
         if isinstance(run, OddBatch):
             return lambda: iter([self._placed(self._fetch_odd(run.keys))])
         rows, owners = self._source.locate(run.indices)
-        if len(self._seeds) == 2:
+        if len(self._seeds) == 1:
             # Ranks often share a seed. Their shards differ, and so should their random transforms.
             self._seeds += rows[:1].tolist()
         if len(rows) == 0:

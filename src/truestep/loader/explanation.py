@@ -1,6 +1,7 @@
 """A plan in words."""
 
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ def warning(plan: Plan) -> str | None:
     return None
 
 
-def explain(plan: Plan, transform: Any, batch_transform: Any, residents: devices.Residents) -> Explanation:
+def explain(plan: Plan, residents: devices.Residents) -> Explanation:
+    transform, batch_transform = plan.options.transform, plan.options.batch_transform
     if plan.obstacles:
         lines = ["Through torch's DataLoader, because:", *(f"  {obstacle}" for obstacle in plan.obstacles)]
         if plan.cache_would_help:
@@ -50,10 +52,11 @@ def explain(plan: Plan, transform: Any, batch_transform: Any, residents: devices
         lines = [
             f"Fast path{', with per-sample steps' if plan.slow_steps else ''}: {plan.source.size:,} samples"
         ]
+        kept = _kept(plan, residents)
         for part in plan.parts:
             lines.append(part.table.name)
             for field, (place, _) in zip(part.fields, part.table.layout.places(), strict=True):
-                lines.append(f"  sample{place}: {_field(field, plan.device, residents)}")
+                lines.append(f"  sample{place}: {_field(field, plan.device, field in kept)}")
                 lines += _steps(field.steps, field.obstacles, "    ")
     if batch_transform is not None:
         lines.append(f"batch_transform: {name_of(batch_transform)}, on each whole batch")
@@ -65,7 +68,15 @@ def _steps(steps: list[Any], causes: list[str | None], indent: str) -> Iterator[
         yield f"{indent}{name_of(step)}: {f'per sample, since it {cause}' if cause else 'batched'}"
 
 
-def _field(field: Field, device: torch.device | None, residents: devices.Residents) -> str:
+def _kept(plan: Plan, residents: devices.Residents) -> list[Field]:
+    if plan.device is None or plan.device.type == "cpu":
+        return []
+    stored = plan.stored()
+    fits = residents.choose(list(stored.values()), devices.current(plan.device), plan.options.device_memory)
+    return list(compress(stored, fits))
+
+
+def _field(field: Field, device: torch.device | None, kept: bool) -> str:
     column = field.column
     if not isinstance(column, Dense):
         return "Python objects, collated for each batch"
@@ -77,5 +88,4 @@ def _field(field: Field, device: torch.device | None, residents: devices.Residen
         return f"{text}on {column.data.device}"
     if not field.pipeline:
         return f"{text}on {column.data.device}, each batch copied to {device}"
-    fits = residents.would_fit(column.data, devices.current(device))
-    return f"{text}{'kept on' if fits else 'streamed to'} {device}"
+    return f"{text}{'kept on' if kept else 'streamed to'} {device}"

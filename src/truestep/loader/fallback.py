@@ -1,12 +1,14 @@
 """The pieces that let torch's DataLoader make a Loader's batches."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
+from truestep.loader.annotations import is_annotated, transform_together
 from truestep.loader.device import upload_batch
 from truestep.loader.plan import Plan
 from truestep.loader.sources.columns import Dense, unstack
@@ -30,6 +32,9 @@ class TransformThenCollate:
     def __call__(self, samples: Any) -> Any:
         if self._transform is None:
             return self._collate_fn(samples)
+        if is_annotated(samples[0] if self._batched else samples):
+            together = partial(transform_together, self._steps)
+            return self._collate_fn(list(map(together, samples)) if self._batched else together(samples))
         if not self._batched:
             return self._collate_fn(with_first_field(samples, self._transform(self._input(samples))))
         values = self._chain([self._input(sample) for sample in samples], _rng_from_torch)
@@ -61,6 +66,7 @@ class CachedSamples(Dataset[Any]):
         # The user's datasets are left behind, so that workers are not sent them as well.
         self._source = plan.source.without_leaves()
         self._parts = [(part.table.layout, [(f.column, f.steps) for f in part.fields]) for part in plan.parts]
+        self._added = steps_of(plan.options.transform)
 
     def __len__(self) -> int:
         return self._source.size
@@ -70,7 +76,11 @@ class CachedSamples(Dataset[Any]):
             raise TypeError(f"cache=True needs integer indices, but the sampler gave {type(index).__name__}")
         rows, owners = self._source.locate(np.array([index.__index__()], np.int64))
         layout, fields = self._parts[0 if owners is None else owners[0]]
-        return layout.sample([apply_steps(steps, column.values(rows)[0]) for column, steps in fields])
+        values, steps = [column.values(rows)[0] for column, _ in fields], [steps for _, steps in fields]
+        if self._added and is_annotated(layout.sample(values)):
+            steps[0] = steps[0][: -len(self._added)]
+            return transform_together(self._added, layout.sample(list(map(apply_steps, steps, values))))
+        return layout.sample(list(map(apply_steps, steps, values)))
 
 
 def finish(device: torch.device | None, batch_transform: Callable[[Any], Any] | None, batch: Any) -> Any:

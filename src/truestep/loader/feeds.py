@@ -10,8 +10,8 @@ import torch
 
 from truestep.loader import device as devices
 from truestep.loader.buffers import Buffers, array_over, tensor_over
-from truestep.loader.crew import Crew
 from truestep.loader.sources.columns import Column, Dense, Rows, unstack
+from truestep.loader.threads import ThreadPool
 from truestep.loader.transforms import ops
 from truestep.loader.transforms.chain import Chain, Pipeline, no_params
 
@@ -55,9 +55,9 @@ class HostFeed:
     """`pieces` is how many tasks to cut a run into: one will do where several runs are under way."""
 
     def __init__(
-        self, data: torch.Tensor, pipeline: Pipeline, rng: Rng, crew: Crew, *, pieces: int, pinned: bool
+        self, data: torch.Tensor, pipeline: Pipeline, rng: Rng, pool: ThreadPool, *, pieces: int, pinned: bool
     ) -> None:
-        self._pipeline, self._draws, self._crew, self._pieces = pipeline, Draws(pipeline, rng), crew, pieces
+        self._pipeline, self._draws, self._pool, self._pieces = pipeline, Draws(pipeline, rng), pool, pieces
         self._buffers = Buffers(pinned=pinned)
         data, program = pipeline.view(data), pipeline.program
         self._done = program.covers if program else 0
@@ -82,11 +82,11 @@ class HostFeed:
         else:
             pieces = min(count, max(1, min(self._pieces, size // _TASK_BYTES), size // _LONG_TASK_BYTES))
             spans = pairwise(count * piece // pieces for piece in range(pieces + 1))
-            job = self._crew.submit([partial(self._fill, rows, params, out, *span) for span in spans])
+            job = self._pool.submit([partial(self._fill, rows, params, out, *span) for span in spans])
 
         def finish() -> Values:
             if job:
-                self._crew.wait(job)
+                self._pool.wait(job)
             return out if self._finished else self._pipeline.finish(out, params, self._done)
 
         return finish
@@ -122,8 +122,10 @@ class DeviceIndices:
 class StreamFeed:
     """A thread gathers the rows, as stored, into pinned memory and copies them over on a side stream."""
 
-    def __init__(self, data: torch.Tensor, pipeline: Pipeline, rng: Rng, crew: Crew, device: torch.device):
-        self._pipeline, self._draws, self._crew, self._device = pipeline, Draws(pipeline, rng), crew, device
+    def __init__(
+        self, data: torch.Tensor, pipeline: Pipeline, rng: Rng, pool: ThreadPool, device: torch.device
+    ):
+        self._pipeline, self._draws, self._pool, self._device = pipeline, Draws(pipeline, rng), pool, device
         data = pipeline.view(data)
         order = sorted(range(1, data.ndim), key=data.stride().__getitem__, reverse=True)
         self._stored = data.permute(0, *order)
@@ -133,10 +135,10 @@ class StreamFeed:
 
     def start(self, rows: Rows) -> Pending:
         sent: list[Any] = []
-        job = self._crew.submit([lambda: sent.extend(self._send(rows))])
+        job = self._pool.submit([lambda: sent.extend(self._send(rows))])
 
         def finish() -> Values:
-            self._crew.wait(job)
+            self._pool.wait(job)
             picked, arrived = sent
             if arrived is not None:
                 consumer = torch.cuda.current_stream(self._device)

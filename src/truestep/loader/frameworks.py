@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from truestep.loader.fallback import TransformThenCollate, finish
+from truestep.loader.options import Options
 
 _FRAMES_SEARCHED = 6  # a subclass's __init__, and the wrappers that Lightning puts round each
 
@@ -20,11 +21,9 @@ _FRAMES_SEARCHED = 6  # a subclass's __init__, and the wrappers that Lightning p
 class Carrier:
     """Stands for a Loader's collate_fn, and in a plain DataLoader does what the Loader would have added."""
 
-    def __init__(self, loader: Any, collate_fn: Callable[[Any], Any]) -> None:
-        self.loader, self.collate_fn = loader, collate_fn
-        self.transform, self.batch_transform = loader.transform, loader.batch_transform
-        self.device = loader.device
-        self._collate = TransformThenCollate(self.transform, collate_fn, loader.batch_sampler is not None)
+    def __init__(self, loader: Any, options: Options, collate_fn: Callable[[Any], Any]) -> None:
+        self.loader, self.options, self.collate_fn = loader, options, collate_fn
+        self._collate = TransformThenCollate(options.transform, collate_fn, loader.batch_sampler is not None)
         self._warned = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -38,8 +37,8 @@ class Carrier:
                 "truestep.Loader was rebuilt as a plain DataLoader: it is off its fast path, transforms kept."
             )
             warnings.warn(message, stacklevel=2)
-        device = self.device if worker is None else None  # a forked worker cannot use CUDA
-        return finish(device, self.batch_transform, self._collate(samples))
+        device = self.options.device if worker is None else None  # a forked worker cannot use CUDA
+        return finish(device, self.options.batch_transform, self._collate(samples))
 
 
 def is_accelerate(frame: Any) -> bool:

@@ -4,6 +4,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 from truestep.loader import device as devices
 from truestep.loader import epoch, explanation, frameworks
 from truestep.loader.fallback import CachedSamples, Finishing, TransformThenCollate, finish
+from truestep.loader.options import NAMES, Options, names_taken
 from truestep.loader.order import Order
 from truestep.loader.plan import Plan, check_batchable, make_plan
 from truestep.loader.sources.cache import Cache
@@ -46,11 +48,18 @@ class Loader(DataLoader[_T_co]):
     What it does not recognise still works, at DataLoader's speed and with a warning; see `explain`.
 
     Args:
-        device: Where batches are wanted. The data is kept there if it fits, and streamed if not.
+        device: Where batches are wanted. Small data is kept there, and larger data is streamed.
         transform: Applied to each sample's first field, after the dataset's own transform.
         batch_transform: Applied last, on the device. It takes and returns the whole batch.
         cache: Read each sample of an unrecognised map-style dataset once, now, and keep it in memory.
+        device_memory: The most bytes of data to keep on `device`. 0 streams everything.
     """
+
+    device: torch.device | None
+    transform: Callable[[Any], Any] | None
+    batch_transform: Callable[[Any], Any] | None
+    cache: bool
+    device_memory: float | None
 
     def __init__(
         self,
@@ -76,20 +85,24 @@ class Loader(DataLoader[_T_co]):
         transform: Callable[[Any], Any] | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         cache: bool = False,
+        device_memory: float | None = None,
     ) -> None:
         original = frameworks.rebuilt_by_lightning()
         if isinstance(collate_fn, frameworks.Carrier):
-            device = collate_fn.device if device is None else device
-            transform = collate_fn.transform if transform is None else transform
-            batch_transform = collate_fn.batch_transform if batch_transform is None else batch_transform
+            carried = collate_fn.options
+            device = carried.device if device is None else device
+            transform = carried.transform if transform is None else transform
+            batch_transform = carried.batch_transform if batch_transform is None else batch_transform
+            device_memory = carried.device_memory if device_memory is None else device_memory
             collate_fn = collate_fn.collate_fn
-        _check_arguments(dataset, transform, batch_transform, cache)
-        self.device = None if device is None else devices.checked(device)
-        self.transform, self.batch_transform, self.cache = transform, batch_transform, cache
+        if not hasattr(dataset, "__getitem__") and not isinstance(dataset, torch.utils.data.IterableDataset):
+            raise TypeError(f"dataset must be indexable or an IterableDataset, not {type(dataset).__name__}")
+        self._given_options = Options(device, transform, batch_transform, cache, device_memory)
+        vars(self).update({name: getattr(self._given_options, name) for name in self._option_names()})
         self.in_order = in_order
-        self._state = _State()
+        self._between_epochs = _State()
         if isinstance(original, Loader):
-            self._state = _State(original._state.cache, original._state.warned)
+            self._between_epochs = _State(original._between_epochs.cache, original._between_epochs.warned)
         newer: dict[str, Any] = {"in_order": in_order} if _TAKES_IN_ORDER else {}
         super().__init__(
             dataset,
@@ -115,11 +128,12 @@ class Loader(DataLoader[_T_co]):
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
         """As given; but where a loader built from it would lose something, a function that carries that."""
+        options = self._options()
         if frameworks.is_accelerate(sys._getframe(1)):
             frameworks.follow_into_accelerate()
-        elif self.transform is None and self.batch_transform is None and self.device is None:
+        elif options.transform is None and options.batch_transform is None and options.device is None:
             return self._collate_fn
-        return frameworks.Carrier(self, self._collate_fn)
+        return frameworks.Carrier(self, options, self._collate_fn)
 
     @collate_fn.setter
     def collate_fn(self, function: Callable[[Any], Any]) -> None:
@@ -134,7 +148,8 @@ class Loader(DataLoader[_T_co]):
         return function
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        plan, state = self._plan(), self._state
+        plan, state = self._plan(), self._between_epochs
+        options = plan.options
         self._warn(plan)
         if plan.obstacles:
             return self._through_dataloader(plan)
@@ -149,68 +164,69 @@ class Loader(DataLoader[_T_co]):
             epoch=state.epochs,
             num_workers=self.num_workers,
             pinned=self.pin_memory,
-            fetch_odd=partial(_fetch, self.dataset, self.transform),
+            fetch_odd=partial(_fetch, self.dataset, options.transform),
         )
-        last_step = None if self.batch_transform is None else partial(finish, None, self.batch_transform)
+        last_step = (
+            None if options.batch_transform is None else partial(finish, None, options.batch_transform)
+        )
         return epoch.LoaderIter(maker, self.__len__, last_step)
 
     def explain(self) -> str:
         """How the next epoch's batches will be made, and what, if anything, is done one sample at a time."""
-        return explanation.explain(self._plan(), self.transform, self.batch_transform, self._state.residents)
+        return explanation.explain(self._plan(), self._between_epochs.residents)
 
     def check_worker_number_rationality(self) -> None:
         """Left to the DataLoader that starts the workers, if one does."""
 
-    def _plan(self) -> Plan:
-        device = None if self.device is None else torch.device(self.device)
-        return make_plan(
-            self, self._collate_fn, self.transform, device, self._state.cache if self.cache else None
+    def _option_names(self) -> list[str]:
+        return [name for name in NAMES if name not in names_taken(type(self), Loader)]  # type: ignore[arg-type]
+
+    def _options(self) -> Options:
+        """As given, or as set since."""
+        given = self._given_options
+        now = {name: getattr(self, name) for name in self._option_names()}
+        return (
+            given
+            if all(value is getattr(given, name) for name, value in now.items())
+            else replace(given, **now)
         )
+
+    def _plan(self) -> Plan:
+        return make_plan(self, self._collate_fn, self._options(), self._between_epochs.cache)
 
     def _warn(self, plan: Plan) -> None:
         message = explanation.warning(plan)
-        if message and message != self._state.warned:
-            self._state.warned = message
+        if message and message != self._between_epochs.warned:
+            self._between_epochs.warned = message
             warnings.warn(message, stacklevel=3)
 
     def _through_dataloader(self, plan: Plan) -> Iterator[Any]:
         # Persistent workers hold copies of the transforms, so they are replaced when a transform is.
-        names = "transform", "target_transform"
+        names, options = ("transform", "target_transform"), plan.options
         transforms = [getattr(leaf, name, None) for leaf in leaves_of(self.dataset) for name in names]
-        made_for = [fingerprint(transform) for transform in (*transforms, self.transform)]
-        if self._state.workers and self._state.workers[1] == made_for:
-            plain = self._state.workers[0]
+        made_for = [fingerprint(transform) for transform in (*transforms, options.transform)]
+        if self._between_epochs.workers and self._between_epochs.workers[1] == made_for:
+            plain = self._between_epochs.workers[0]
         else:
             plain = object.__new__(DataLoader)
-            vars(plain).update(vars(self), _state=None)
+            vars(plain).update(vars(self), _between_epochs=None)
             if plan.cached:
                 vars(plain)["dataset"] = CachedSamples(plan)
-            elif self.transform is not None:
+            elif options.transform is not None:
                 batched = self.batch_sampler is not None
-                plain.collate_fn = TransformThenCollate(self.transform, self._collate_fn, batched)
-            self._state.workers = (plain, made_for) if self.persistent_workers else None
-        if plan.device is None and self.batch_transform is None:
+                plain.collate_fn = TransformThenCollate(options.transform, self._collate_fn, batched)
+            self._between_epochs.workers = (plain, made_for) if self.persistent_workers else None
+        if plan.device is None and options.batch_transform is None:
             return iter(plain)
-        return Finishing(iter(plain), partial(finish, plan.device, self.batch_transform))
+        return Finishing(iter(plain), partial(finish, plan.device, options.batch_transform))
 
     def _rebuilt_as(self, plain: DataLoader[Any]) -> "Loader[_T_co]":
         """A Loader like this one, with the dataset, samplers and other arguments of a plain DataLoader."""
         loader = object.__new__(type(self))
         vars(loader).update(vars(self))
         vars(loader).update(vars(plain), collate_fn=self._collate_fn)
-        loader._state = _State(self._state.cache, self._state.warned)
+        loader._between_epochs = _State(self._between_epochs.cache, self._between_epochs.warned)
         return loader
-
-
-def _check_arguments(dataset: Any, transform: Any, batch_transform: Any, cache: Any) -> None:
-    if not hasattr(dataset, "__getitem__") and not isinstance(dataset, torch.utils.data.IterableDataset):
-        raise TypeError(f"dataset must be indexable or an IterableDataset, not {type(dataset).__name__}")
-    for name, function in (("transform", transform), ("batch_transform", batch_transform)):
-        if function is not None and (not callable(function) or isinstance(function, type)):
-            hint = "; put a list of transforms in Compose" if isinstance(function, list | tuple) else ""
-            raise TypeError(f"{name} must be a function or a callable object, not {function!r}{hint}")
-    if cache not in (True, False):
-        raise TypeError(f"cache must be True or False, not {cache!r}")
 
 
 def _fetch(dataset: Any, transform: Any, keys: Any) -> Any:

@@ -45,6 +45,11 @@ class Order:
             if loader.num_workers and not self.known:
                 self._pulled = iter(self._batches)
         self.seed = seed
+        self._seeds_transforms = loader.generator is None or loader.num_workers > 0
+
+    def transform_seed(self) -> int:
+        """Without workers, DataLoader's transforms draw from the global generator, not the loader's."""
+        return self.seed if self._seeds_transforms else _draw_seed(None)
 
     @property
     def batch_size(self) -> int:

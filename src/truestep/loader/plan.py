@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
+from truestep.loader.annotations import is_annotation
+from truestep.loader.options import Options
 from truestep.loader.sources.cache import Cache
-from truestep.loader.sources.columns import Column, Dense, Unsupported
+from truestep.loader.sources.columns import Column, Dense, Loose, Unsupported
 from truestep.loader.sources.source import Source, source_of
+from truestep.loader.sources.state import share_state
 from truestep.loader.sources.table import Table, stock_table
 from truestep.loader.transforms.chain import Pipeline, obstacles
 from truestep.loader.transforms.lowering import takes_array_as_tensor
-from truestep.loader.transforms.steps import name_of, steps_of
+from truestep.loader.transforms.steps import name_of, steps_of, stock_name
 
 
 @dataclass(eq=False)
@@ -73,6 +76,21 @@ class Part:
         """Whether the fast path would do on one thread what may be too much for one. Labels are cheap."""
         return any(self.fields[0].obstacles)
 
+    @property
+    def annotated(self) -> bool:
+        columns = [each.column for each in self.fields[1:]]
+        return any(
+            isinstance(column, Loose) and any(map(is_annotation, column.items[:1])) for column in columns
+        )
+
+    @property
+    def own_steps(self) -> list[Any]:
+        """The steps that run code of the user's."""
+        slow = [
+            step for each in self.fields for step, why in zip(each.steps, each.obstacles, strict=True) if why
+        ]
+        return [step for step in slow if stock_name(step) in (None, "Lambda") or hasattr(step, "transforms")]
+
     def slow_steps(self) -> Iterator[str]:
         for each in self.fields:
             for step, why in zip(each.steps, each.obstacles, strict=True):
@@ -82,7 +100,7 @@ class Part:
 
 @dataclass
 class Plan:
-    device: torch.device | None
+    options: Options
     # What sends the epoch through torch's DataLoader. Empty on the fast path.
     obstacles: list[str] = field(default_factory=list)
     # Where the samples are, if they are all in memory.
@@ -90,6 +108,16 @@ class Plan:
     parts: list[Part] = field(default_factory=list)
     cached: bool = False
     cache_would_help: bool = False
+
+    @property
+    def device(self) -> torch.device | None:
+        device: torch.device | None = self.options.device
+        return device
+
+    def stored(self) -> dict[Field, torch.Tensor]:
+        """The data of the fields that can be made on any device."""
+        batched = [each for part in self.parts for each in part.fields if each.pipeline]
+        return {each: each.column.data for each in batched if isinstance(each.column, Dense)}
 
     @cached_property
     def slow_steps(self) -> list[str]:
@@ -108,10 +136,9 @@ def loader_obstacles(loader: DataLoader[Any], collate_fn: Any) -> list[str]:
     return found
 
 
-def make_plan(
-    loader: DataLoader[Any], collate_fn: Any, transform: Any, device: torch.device | None, cache: Cache | None
-) -> Plan:
-    plan = Plan(device, loader_obstacles(loader, collate_fn))
+def make_plan(loader: DataLoader[Any], collate_fn: Any, options: Options, kept: Cache) -> Plan:
+    plan = Plan(options, loader_obstacles(loader, collate_fn))
+    transform, cache = options.transform, kept if options.cache else None
     if isinstance(loader.dataset, IterableDataset):
         if cache:
             raise TypeError(
@@ -177,6 +204,12 @@ def _obstacles_in_parts(plan: Plan, num_workers: int, may_differ: bool) -> list[
                 f"the parts of the ConcatDataset are ragged: sample{place} has shapes "
                 f"{' and '.join(str(list(shape)) for shape in sorted(shapes))}, which cannot share a batch"
             )
+    for part in plan.parts:
+        if plan.options.transform is not None and part.annotated:
+            return ["transform= is given each image together with its masks or boxes"]
+        own = part.own_steps
+        if len(own) > 1 and share_state(own):
+            return [f"{' and '.join(map(name_of, own))} share state, so samples must pass through in turn"]
     if num_workers and any(part.needs_workers for part in plan.parts):
         choice = "with num_workers=0 the other steps would be batched"
         return [*plan.slow_steps, f"the {num_workers} workers share such per-sample work ({choice})"]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from truestep.loader.annotations import is_annotated
 from truestep.loader.sources import memory
 from truestep.loader.sources.columns import (
     Column,
@@ -23,8 +24,9 @@ from truestep.loader.sources.columns import (
 )
 from truestep.loader.sources.layout import FIELD, Layout, first_field, with_first_field
 from truestep.loader.sources.reading import Inseparable, Reader, has_torchvision_transform
+from truestep.loader.sources.state import Snapshot
 from truestep.loader.sources.table import Table
-from truestep.loader.transforms.steps import apply_steps, fingerprint, steps_of, stock_name
+from truestep.loader.transforms.steps import apply_steps, steps_of, stock_name
 
 _PROBES = 8
 _MEMORY_SHARE = 0.9
@@ -67,16 +69,15 @@ def _steps(dataset: Any, separate: bool, transform: Any) -> list[Any]:
 
 
 def _made_with(entry: _Entry, transform: Any) -> Any:
-    names = ["target_transform", "transforms"] + ([] if entry.separate else ["transform"])
     steps = _steps(entry.dataset, entry.separate, transform)
-    inside = [fingerprint(getattr(entry.dataset, name, None)) for name in names]
-    return inside, bool(steps), [repr(step) for step in steps[: entry.table.steps_done]]
+    state = Snapshot(entry.dataset, skip=[entry.dataset.transform] if entry.separate else [])
+    return bool(steps), [repr(step) for step in steps[: entry.table.steps_done]], state
 
 
 def _read(dataset: Any, rows: Sequence[int], transform: Any, may_differ: bool, whole: bool) -> _Entry:
     def read(separate: bool) -> _Entry:
         reader = Reader(dataset, separate)
-        with reader.generators.restored():
+        with reader.without_trace():
             table = _read_table(reader, rows, _steps(dataset, separate, transform), may_differ, whole)
         return _Entry(dataset, rows, table, separate)
 
@@ -93,7 +94,9 @@ def _read_table(
     if not rows:
         return Table(f"{name} (cached)", FIELD, [Loose([])])
     probes = reader.probe(sorted({rows[round(at)] for at in np.linspace(0, len(rows) - 1, _PROBES)}))
-    done = _worth_doing_once(steps, [first_field(sample) for sample in probes.values()])
+    annotated = is_annotated(probes[rows[0]])  # masks must be resized with their images
+    done = [] if annotated else _worth_doing_once(steps, [first_field(sample) for sample in probes.values()])
+    may_differ |= annotated and bool(steps)
 
     def prepared(sample: Any) -> Any:
         return with_first_field(sample, apply_steps(done, first_field(sample))) if done else sample

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from truestep.loader.sources.state import reachable
+
 Access = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
 class Generators:
-    """The global generators, and those among the dataset's own attributes."""
+    """The global generators, and all that the dataset can reach."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any = None) -> None:
         self._all: dict[str, Access] = {
             "torch's generator": (torch.get_rng_state, torch.set_rng_state),
             "NumPy's generator": (np.random.get_state, np.random.set_state),
@@ -23,9 +25,9 @@ class Generators:
         }
         if torch.cuda.is_initialized():
             self._all["torch's CUDA generator"] = torch.cuda.get_rng_state, torch.cuda.set_rng_state
-        for name, value in getattr(dataset, "__dict__", {}).items():
+        for name, value in reachable(dataset) if dataset is not None else ():
             if access := _access(value):
-                self._all[f"self.{name}"] = access
+                self._all[name] = access
 
     def states(self) -> dict[str, Any]:
         return {name: get() for name, (get, _) in self._all.items()}

@@ -1,6 +1,7 @@
 """Read a dataset's samples as they are before its own random transform, and check that they are constant."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from truestep.loader.sources.columns import is_pil, snapshot
 from truestep.loader.sources.layout import Layout, first_field, with_first_field
 from truestep.loader.sources.randomness import Generators
+from truestep.loader.sources.state import reachable
 from truestep.loader.transforms.steps import steps_of
 
 _WATCHED_TOGETHER = 64
@@ -38,6 +40,23 @@ class Reader:
         self.generators = Generators(dataset)
         self._seeds_itself = False
 
+    @contextmanager
+    def without_trace(self) -> Iterator[None]:
+        """Leaves the generators as they were, and lets no transform work in place on the data."""
+        in_place = [
+            each
+            for _, each in reachable(self.dataset)
+            if isinstance(each, torch.nn.Module) and vars(each).get("inplace")
+        ]
+        try:
+            for step in in_place:
+                step.inplace = False
+            with self.generators.restored():
+                yield
+        finally:
+            for step in in_place:
+                step.inplace = True
+
     def read(self, row: int) -> Any:
         """The sample may share memory with the dataset."""
         if not self.separate:
@@ -46,8 +65,10 @@ class Reader:
         transform, attributes["transform"] = attributes["transform"], stand_in
         try:
             sample = self._fetch(row)
-        except Exception as error:
-            raise Inseparable from error
+        except Exception:
+            attributes["transform"] = transform
+            self._fetch(row)  # if this fails too, the fault is the sample's
+            raise Inseparable from None
         finally:
             attributes["transform"] = transform
         places = [value is stand_in for value in Layout.of(sample, whole_first=True).fields(sample)]
@@ -85,7 +106,10 @@ class Reader:
 
     def _fetch(self, row: int) -> Any:
         many = getattr(self.dataset, "__getitems__", None)
-        samples = many([row]) if many else [self.dataset[row]]
+        try:
+            samples = many([row]) if many else [self.dataset[row]]
+        except OSError as error:
+            raise _located(error, self.dataset, row) from None
         if not isinstance(samples, list | tuple) or len(samples) != 1:
             raise TypeError(
                 f"cache=True needs {type(self.dataset).__name__}.__getitems__ to give a list of samples"
@@ -93,8 +117,14 @@ class Reader:
         return samples[0]
 
     def _check_separable(self, row: int, sample: Any) -> None:
-        with self.generators.restored():
-            expected = snapshot(self._fetch(row))
+        attributes = vars(self.dataset)
+        transform = attributes["transform"]
+        attributes["transform"] = lambda value: transform(snapshot(value))  # a step may work in place
+        try:
+            with self.generators.restored():
+                expected = snapshot(self._fetch(row))
+        finally:
+            attributes["transform"] = transform
         with self.generators.restored():
             found = with_first_field(sample, self.dataset.transform(snapshot(first_field(sample))))
         if not same(expected, found):
@@ -102,6 +132,17 @@ class Reader:
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(f"cache=True cannot keep {type(self.dataset).__name__}: {cause}. {_REMEDY}")
+
+
+def _located(error: OSError, dataset: Any, row: int) -> OSError:
+    """The error of a file that is cut short does not say which file that is."""
+    if type(error) is not OSError or error.filename:
+        return error
+    listed = getattr(dataset, "samples", None)
+    entry = f", {listed[row]}" if isinstance(listed, list) and row < len(listed) else ""
+    return OSError(f"{error} (sample {row} of {type(dataset).__name__}{entry})").with_traceback(
+        error.__traceback__
+    )
 
 
 def has_torchvision_transform(dataset: Any) -> bool:

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from truestep.loader.sources.columns import Column, Dense, Loose, Unsupported, as_tensor, column_of, dense
 from truestep.loader.sources.layout import FIELD, Layout
+from truestep.loader.sources.originals import is_original
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,14 @@ class Table:
 
 def inherits_reading(dataset: Any, base: type) -> bool:
     """Whether the dataset fetches samples just as `base` does."""
-    return isinstance(dataset, base) and all(
-        getattr(type(dataset), name, None) is getattr(base, name, None)
+    if not isinstance(dataset, base) or "__getitems__" in getattr(dataset, "__dict__", ()):
+        return False
+    library = base.__module__.partition(".")[0]
+    methods = [
+        (getattr(type(dataset), name, None), getattr(base, name, None))
         for name in ("__getitem__", "__getitems__")
-    )
+    ]
+    return all(own is stock and (own is None or is_original(own, library)) for own, stock in methods)
 
 
 def stock_table(dataset: Any, *, labels: bool = True) -> Table:

@@ -27,7 +27,7 @@ class Job:
         self.outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
 
-class Crew:
+class ThreadPool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._queue: SimpleQueue[tuple[Task, Job] | None] = SimpleQueue()

@@ -1,0 +1,182 @@
+"""Find the objects that a dataset or a transform can reach, and tell when they have changed."""
+
+import functools
+import operator
+import zlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_VALUES = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, torch.dtype)
+_CONTAINERS = (list, tuple, set, frozenset, deque, dict)
+_MOST_OBJECTS = 20_000
+_MOST_MEMBERS = 256  # a larger container holds samples, which are not searched
+_MOST_BYTES_SUMMED = 16 << 20
+_LIBRARIES = (
+    "builtins",
+    "torch",
+    "torchvision",
+    "numpy",
+    "PIL",
+    "pandas",
+    "typing",
+    "abc",
+    "logging",
+    "enum",
+)
+
+
+def reachable(root: Any, skip: Sequence[Any] = ()) -> Iterator[tuple[str, Any]]:
+    """Each object, nearest first, with a name for it. Follows attributes, containers and the user's code."""
+    queue, seen = deque([("self", root)]), {id(each): each for each in skip}
+    while queue and len(seen) < _MOST_OBJECTS:
+        name, value = queue.popleft()
+        if id(value) not in seen and not isinstance(value, (*_VALUES, ModuleType)):
+            seen[id(value)] = value
+            yield name, value
+            queue.extend(_neighbours(name, value))
+
+
+def share_state(steps: Sequence[Any]) -> bool:
+    """Whether one of these callables could leave something behind that another reads."""
+    seen: set[Any] = set()
+    for step in steps:
+        own: set[Any] = set()
+        for _, value in reachable(step):
+            if isinstance(value, FunctionType):
+                if not _is_library(value):
+                    own.update(map(id, _rebound(value)))
+            elif _is_changeable(value):
+                own.add(id(value))
+        if own & seen:
+            return True
+        seen |= own
+    return False
+
+
+class Snapshot:
+    """Compares equal for as long as nothing that an object can reach is replaced or visibly edited."""
+
+    def __init__(self, root: Any, skip: Sequence[Any] = ()) -> None:
+        """What is in `skip` may be edited or replaced."""
+        skipped = set(map(id, skip))
+        self._members: list[Any] = []
+        self._sums: list[int] = []
+        for _, value in reachable(root, skip):
+            if isinstance(value, torch.Tensor):
+                self._sums.append(0 if value.is_inference() else value._version)
+            elif isinstance(value, np.ndarray):
+                small = value.nbytes <= _MOST_BYTES_SUMMED
+                self._sums.append(zlib.crc32(value.tobytes()) if small else 0)
+            elif isinstance(value, _CONTAINERS):
+                self._members += value.values() if isinstance(value, dict) else value
+            else:
+                members = (member for _, member in _neighbours("", value))
+                self._members += (None if id(member) in skipped else member for member in members)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Snapshot):
+            return NotImplemented
+        if (self._sums, len(self._members)) != (other._sums, len(other._members)):
+            return False
+        pairs = self._members, other._members
+        return all(map(operator.is_, *pairs)) or all(map(_same, *pairs))
+
+
+def _same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and isinstance(one, _VALUES) and bool(one == other))
+
+
+def _neighbours(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, _CONTAINERS):
+        if len(value) <= _MOST_MEMBERS:
+            items = list(value.items() if isinstance(value, dict) else enumerate(value))
+            yield from ((f"{name}[{key!r}]", item) for key, item in items)
+    elif isinstance(value, MethodType):
+        yield from ((name, value.__self__), (name, value.__func__))
+    elif isinstance(value, functools.partial):
+        yield from ((name, part) for part in (value.func, value.args, value.keywords))
+    elif isinstance(value, staticmethod | classmethod | property):
+        yield name, value.fget if isinstance(value, property) else value.__func__
+    elif isinstance(value, FunctionType):
+        if not _is_library(value):
+            yield from _named_by(value)
+    elif isinstance(value, type):
+        for cls in value.__mro__:
+            if not _is_library(cls):
+                yield from (
+                    (f"{cls.__name__}.{key}", item) for key, item in list(vars(cls).items()) if _is_own(key)
+                )
+    elif not _is_opaque(value):
+        yield from ((f"{name}.{key}", item) for key, item in _attributes(value))
+        yield name, type(value)
+
+
+def _is_own(key: str) -> bool:
+    return not key.startswith(("__", "_abc_")) or key in ("__call__", "__getitem__", "__getitems__")
+
+
+def _is_opaque(value: Any) -> bool:
+    """Data, and objects whose insides change by themselves."""
+    home = str(type(value).__module__).partition(".")[0]
+    return isinstance(value, torch.Tensor | np.ndarray) or home in ("logging", "pandas", "PIL", "enum")
+
+
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    try:
+        return list(object.__getattribute__(value, "__dict__").items())
+    except AttributeError:
+        owner = (
+            getattr(value, "__self__", None) if type(value).__name__.endswith("function_or_method") else None
+        )
+        return [] if owner is None else [("__self__", owner)]
+
+
+def _named_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # it has no value yet
+            continue
+    for name in _names(function.__code__):
+        if name in function.__globals__:
+            yield name, function.__globals__[name]
+    yield from ((function.__name__, default) for default in function.__defaults__ or ())
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+def _rebound(function: FunctionType) -> Iterator[Any]:
+    """The variables through which a function could pass a value on: cells, and globals that are data."""
+    yield from function.__closure__ or ()
+    for name in _names(function.__code__):
+        value = function.__globals__.get(name, function)
+        if not callable(value) and not isinstance(value, ModuleType):
+            yield name  # names in code are interned
+
+
+def _is_changeable(value: Any) -> bool:
+    if isinstance(value, type):
+        return not _is_library(value) and any(
+            not callable(item) for key, item in vars(value).items() if _is_own(key)
+        )
+    if isinstance(value, tuple | frozenset | MethodType) or (
+        callable(value) and not hasattr(value, "__dict__")
+    ):
+        return False
+    return not isinstance(value, Enum)
+
+
+def _is_library(code: Any) -> bool:
+    home = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
+    return str(home).partition(".")[0] in _LIBRARIES
