@@ -171,11 +171,12 @@ def test_an_image_folder_of_many_sizes_is_resized_once_and_augmented_in_batches(
         image.save(tmp_path / f"class{index % 2}" / f"{index}.png")
     steps = [v1.Resize(10), v1.CenterCrop(8), v1.ToTensor()]
     folder = datasets.ImageFolder(tmp_path, v1.Compose(steps), target_transform=lambda label: label + 5)
-    assert_fast_and_like_dataloader(folder, cache=True)
+    with pytest.warns(UserWarning, match="batches the rest: target_transform"):
+        assert_like_dataloader(folder, cache=True)
+    folder.target_transform = None
     loader = Loader(folder, 12, cache=True)
     folder.transform = v1.Compose([v1.Resize(12), v1.RandomCrop(11), v1.ToTensor()])
-    with pytest.warns(UserWarning, match="RandomCrop is given samples of different sizes"):
-        assert next(iter(loader))[0].shape == (12, 3, 11, 11)
+    assert next(iter(loader))[0].shape == (12, 3, 11, 11)
 
 
 @pytest.mark.filterwarnings("ignore:truestep")

@@ -81,7 +81,8 @@ class Maker:
         self._device = None if plan.device is None else devices.current(plan.device)
         self._pinned = pinned and torch.cuda.is_available() and self._device in (None, torch.device("cpu"))
         self._in_sequence = [in_sequence for _, in_sequence in self._layout.places()]
-        self._pool = ThreadPool(thread_count(num_workers))
+        decoding = any(field.images for part in plan.parts for field in part.fields)
+        self._pool = ThreadPool(thread_count(num_workers, decoding))
         self._seeds = [epoch]
         self._seed = cache(order.transform_seed)
         batches_per_run, self._depth = self._pace(plan, order)
@@ -117,6 +118,8 @@ class Maker:
 
         def make(field: Field, *place: int) -> Feed:
             rng = cache(lambda: np.random.default_rng([seed(), *seeds, *place]))
+            if field.images:
+                return field.images.feed(rng, self._pool, pinned=self._pinned, device=self._device)
             if field.pipeline is None:
                 return feeds.SampleFeed(field.column, field.steps, rng)
             data = placed[field]

@@ -78,6 +78,8 @@ def _kept(plan: Plan, residents: devices.Residents) -> list[Field]:
 
 def _field(field: Field, device: torch.device | None, kept: bool) -> str:
     column = field.column
+    if field.images:
+        return str(field.images)
     if not isinstance(column, Dense):
         return "Python objects, collated for each batch"
     text = str(column.form)

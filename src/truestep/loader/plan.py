@@ -9,6 +9,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
 from truestep.loader.annotations import is_annotation
+from truestep.loader.images import ImageColumn, ImageFiles
+from truestep.loader.images.pipeline import ImagePipeline
 from truestep.loader.options import Options
 from truestep.loader.sources.cache import Cache
 from truestep.loader.sources.columns import Column, Dense, Loose, Unsupported
@@ -37,8 +39,14 @@ class Field:
         return pipeline if pipeline.covers == len(self.steps) else None
 
     @cached_property
+    def images(self) -> ImagePipeline | None:
+        return ImagePipeline(self.column, self.steps) if isinstance(self.column, ImageColumn) else None
+
+    @cached_property
     def obstacles(self) -> list[str | None]:
         """For each step, why it runs on each sample."""
+        if self.images:
+            return self.images.obstacles
         if self.pipeline:
             return [None] * len(self.steps)
         if isinstance(self.column, Dense):
@@ -69,7 +77,8 @@ class Part:
     @property
     def sample_bytes(self) -> int:
         pipelines = [field.pipeline for field in self.fields if field.pipeline]
-        return sum(max(pipeline.before.nbytes, pipeline.after.nbytes) for pipeline in pipelines)
+        images = sum(field.images.sample_bytes for field in self.fields if field.images)
+        return images + sum(max(pipeline.before.nbytes, pipeline.after.nbytes) for pipeline in pipelines)
 
     @property
     def needs_workers(self) -> bool:
@@ -157,6 +166,8 @@ def make_plan(loader: DataLoader[Any], collate_fn: Any, options: Options, kept: 
                 rows = source.rows_of(at)
                 table = cache.table(at, leaf, rows, transform, may_differ, whole=bool(plan.obstacles))
                 source, plan.cached = source.renumbered(at, rows), True
+            elif cache and isinstance(table.columns[0], ImageFiles):
+                table, plan.cached = cache.decoded(at, table, source.rows_of(at), transform, may_differ), True
             tables.append(table)
     except Unsupported as error:
         if cache:

@@ -9,14 +9,15 @@ from queue import Empty, SimpleQueue
 Task = Callable[[], object]
 
 _USUAL_THREADS = 4  # the kernels are limited by memory speed well before they run out of cores
+_DECODING_THREADS = 16  # each holds the GIL for a small part of an image's time
 
 
-def thread_count(num_workers: int) -> int:
+def thread_count(num_workers: int, decoding: bool = False) -> int:
     """How many threads work on an epoch, the loop's own included."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     share = cores // max(1, int(ranks)) if ranks.isdigit() else cores
-    return min(cores, max(num_workers + 1, min(share, _USUAL_THREADS)))
+    return min(cores, max(num_workers + 1, min(share, _DECODING_THREADS if decoding else _USUAL_THREADS)))
 
 
 class Job:

@@ -4,16 +4,18 @@ Kernels take addresses and not arrays, so each is compiled for one signature onl
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, njit, types
+from numba import cfunc, extending, njit, types
 from numba.core import cgutils
 
 VECTOR = 32  # bytes that one vector move reads and writes
 
 _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _BYTES, _WORDS = ir.VectorType(_I8, VECTOR), ir.VectorType(_I32, VECTOR // 4)
+_HALF = ir.VectorType(_I8, VECTOR // 2)
 
 # Values that exist only in compiled code.
 Pointer = Any
@@ -28,6 +30,16 @@ helper: Decorator = njit(**_OPTIONS)
 inline: Decorator = njit(**_OPTIONS, forceinline=True)
 
 
+@cache
+def compiled(kernel: Any) -> Any:
+    """A function of integers as machine code, which numba keeps on disk."""
+    signature = types.void(*[types.int64] * kernel.__code__.co_argcount)
+    try:
+        return cfunc(signature, cache=True, error_model="numpy")(kernel)
+    except (RuntimeError, OSError):  # there is nowhere to write the cache
+        return cfunc(signature, error_model="numpy")(kernel)
+
+
 def _pointer_to(element: Any) -> Any:
     @intrinsic
     def cast(context: Any, address: Any) -> Any:
@@ -39,7 +51,9 @@ def _pointer_to(element: Any) -> Any:
     return cast
 
 
-u8, i32, i64, f32 = map(_pointer_to, (types.uint8, types.int32, types.int64, types.float32))
+u8, i32, i64, f32, f64 = map(
+    _pointer_to, (types.uint8, types.int32, types.int64, types.float32, types.float64)
+)
 
 
 def _statement(arity: int, emit: Any) -> Any:
@@ -122,6 +136,67 @@ def move_transposed(context: Any, target: Any, target_stride: Any, source: Any, 
             _store(builder, row(target, target_stride, number), value)
 
     return _statement(4, emit)
+
+
+@intrinsic
+def move_bytes_transposed(
+    context: Any, target: Any, target_stride: Any, source: Any, source_stride: Any, rows: Any
+) -> Any:
+    """Copy 32 rows of 16 bytes as 16 rows of 32. Where there are fewer `rows`, the last is repeated."""
+
+    def emit(
+        builder: Any, target: Any, target_stride: Any, source: Any, source_stride: Any, rows: Any
+    ) -> None:
+        last = builder.sub(rows, _I64(1))
+
+        def row(number: int) -> Any:
+            held = builder.select(builder.icmp_signed("<", last, _I64(number)), last, _I64(number))
+            return _load(builder, builder.add(source, builder.mul(source_stride, held)), _HALF)
+
+        vectors = [_shuffle(builder, row(number), row(number + 16), range(32)) for number in range(16)]
+        # Four rounds of interleaving transpose each half of the vectors.
+        low = [half + lane + other for half in (0, 16) for lane in range(8) for other in (0, 32)]
+        for _ in range(4):
+            vectors = [
+                _shuffle(builder, vectors[number], vectors[number + 8], [lane + skip for lane in low])
+                for number in range(8)
+                for skip in (0, 8)
+            ]
+        for number, value in enumerate(vectors):
+            _store(builder, builder.add(target, builder.mul(target_stride, _I64(number))), value)
+
+    return _statement(5, emit)
+
+
+def _repeated(builder: Any, value: Any) -> Any:
+    one = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, _I32(0))
+    return _shuffle(builder, one, one, [0] * VECTOR)
+
+
+@intrinsic
+def move_weighted_sum(
+    context: Any, target: Any, source: Any, stride: Any, weights: Any, count: Any, bits: Any
+) -> Any:
+    """Sum `count` vectors of bytes, `stride` apart, with int32 weights scaled by 2 ** bits, into bytes."""
+
+    def emit(
+        builder: Any, target: Any, source: Any, stride: Any, weights: Any, count: Any, bits: Any
+    ) -> None:
+        shift = builder.trunc(bits, _I32)
+        half = _repeated(builder, builder.lshr(builder.shl(_I32(1), shift), _I32(1)))
+        total = cgutils.alloca_once_value(builder, half)
+        with cgutils.for_range(builder, count) as loop:
+            row = _load(builder, builder.add(source, builder.mul(stride, loop.index)), _BYTES)
+            weight = builder.load(builder.gep(builder.inttoptr(weights, _I32.as_pointer()), [loop.index]))
+            term = builder.mul(builder.zext(row, half.type), _repeated(builder, weight))
+            builder.store(builder.add(builder.load(total), term), total)
+        value = builder.ashr(builder.load(total), _repeated(builder, shift))
+        for comparison, bound in ("<", 0), (">", 255):
+            bounds = _repeated(builder, _I32(bound))
+            value = builder.select(builder.icmp_signed(comparison, value, bounds), bounds, value)
+        _store(builder, target, builder.trunc(value, _BYTES))
+
+    return _statement(6, emit)
 
 
 @intrinsic

@@ -11,15 +11,15 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
 import torch
 
-from truestep.loader.kernels import colour, driver, geometry, resize
-from truestep.loader.kernels.machine import VECTOR
+from truestep.loader.kernels import colour, driver, fit, geometry, resize
+from truestep.loader.kernels.machine import VECTOR, compiled
 from truestep.loader.sources.columns import Form, Rows
 from truestep.loader.transforms import ops, resampling
 from truestep.loader.transforms.ops import Numbers, Op
@@ -48,15 +48,6 @@ def _has_kernel(op: Op) -> bool:
     return images and op.before.nbytes > 0 and not isinstance(op, ops.Cast)
 
 
-@cache
-def _compiled(kernel: Any) -> Any:
-    signature = numba.void(*[numba.int64] * kernel.__code__.co_argcount)
-    try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
-    except (RuntimeError, OSError):  # there is nowhere to write the cache
-        return numba.cfunc(signature, error_model="numpy")(kernel)
-
-
 class Program:
     def __init__(self, operations: Sequence[Op]) -> None:
         self.covers = len(operations)
@@ -77,18 +68,31 @@ class Program:
             load = geometry.load_planar
         elif channels == 3 and data.dtype == torch.uint8 and images[:1].movedim(1, 3).is_contiguous():
             load = geometry.load_rgb
-        instructions = [
-            self._instruction(load, self.before, self.before, 0, *images.stride()[1:]),
-            *self._code,
-        ]
-        code = np.array([row + [0] * (driver.INSTRUCTION - len(row)) for row in instructions], np.int64)
+        first = self._instruction(load, self.before, self.before, 0, *images.stride()[1:])
         ahead = 0 if load is geometry.load_strided else min(self.before.nbytes, _MOST_PREFETCHED)
-        row_stride, out_bytes = images.stride(0) * data.itemsize, self.after.nbytes
-        header = np.array(
-            [len(code), images.data_ptr(), row_stride, ahead, out_bytes, self._image_bytes], np.int64
-        )
-        drive = partial(_compiled(driver.drive).ctypes, _address(code), _address(header))
-        drive.keeps_alive = code, header, images  # type: ignore[attr-defined]
+        run = self._runner([first, *self._code], images.data_ptr(), images.stride(0) * data.itemsize, ahead)
+        run.keeps_alive = images  # type: ignore[attr-defined]
+        return run
+
+    def bind_addresses(self) -> Runner:
+        """For a program that begins with Fit: its rows are the images' addresses.
+
+        Each image must be followed by a vector of readable memory.
+        """
+        run, shape = self._runner(self._code, 0, 1, 0), self.before.chw
+
+        def run_with_room(rows: Rows, params: Numbers, out: torch.Tensor, start: int, stop: int) -> None:
+            self._scratch(max(fit.work_bytes(own, *shape) for own in params[start:stop].tolist()))
+            run(rows, params, out, start, stop)
+
+        return run_with_room
+
+    def _runner(self, instructions: list[list[int]], data: int, row_stride: int, ahead: int) -> Runner:
+        code = np.array([row + [0] * (driver.INSTRUCTION - len(row)) for row in instructions], np.int64)
+        out_bytes = self.after.nbytes
+        header = np.array([len(code), data, row_stride, ahead, out_bytes, self._image_bytes], np.int64)
+        drive = partial(compiled(driver.drive).ctypes, _address(code), _address(header))
+        drive.keeps_alive = code, header  # type: ignore[attr-defined]
 
         def run(rows: Rows, params: Numbers, out: torch.Tensor, start: int, stop: int) -> None:
             first_row, first_params, stride = (
@@ -101,10 +105,10 @@ class Program:
 
         return run
 
-    def _scratch(self) -> int:
+    def _scratch(self, work_bytes: int = 0) -> int:
         """The address of this thread's two images and work area."""
-        if not hasattr(self._threads, "address"):
-            size = 2 * self._image_bytes + self._work_bytes + 4 * _ALIGNMENT
+        size = 2 * self._image_bytes + max(self._work_bytes, work_bytes) + 4 * _ALIGNMENT
+        if len(getattr(self._threads, "memory", ())) < size:
             self._threads.memory = np.zeros(size, np.uint8)
             self._threads.address = _aligned(_address(self._threads.memory)) + _ALIGNMENT
         return int(self._threads.address)
@@ -124,7 +128,7 @@ class Program:
             self._image_bytes = max(self._image_bytes, channels * plane)
             self._work_bytes = max(self._work_bytes, 3 * plane)
         sizes = [*before.chw, *after.shape[-2:], before.dtype.itemsize]
-        return [_compiled(kernel).address, offset, *sizes, *map(int, own)]
+        return [compiled(kernel).address, offset, *sizes, *map(int, own)]
 
     def _emit(self, kernel: Any, op: Op, offset: int, *own: int) -> None:
         self._code.append(self._instruction(kernel, op.before, op.after, offset, *own))
@@ -171,6 +175,9 @@ class Program:
                 self._emit(geometry.pad_from_image, op, offset, op.left, rows, columns)
             case ops.Resize():
                 self._resize(op, offset)
+            case ops.Fit():
+                down_first = resampling.Filter("bilinear", True, op.arithmetic).may_go_down_first
+                self._emit(fit.fit, op, offset, op.arithmetic == "pil", down_first)
             case ops.Affine():
                 fill = op.fill or (0.0,) * op.before.shape[0]
                 if op.bilinear:

@@ -5,12 +5,15 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from truestep.loader.annotations import is_annotated
+from truestep.loader.images.caching import decode_all
+from truestep.loader.images.columns import DecodedImages, ImageFiles, fixed_steps, spread
 from truestep.loader.sources import memory
 from truestep.loader.sources.columns import (
     Column,
@@ -23,9 +26,11 @@ from truestep.loader.sources.columns import (
     unstack,
 )
 from truestep.loader.sources.layout import FIELD, Layout, first_field, with_first_field
+from truestep.loader.sources.randomness import Generators
 from truestep.loader.sources.reading import Inseparable, Reader, has_torchvision_transform
 from truestep.loader.sources.state import Snapshot
 from truestep.loader.sources.table import Table
+from truestep.loader.threads import thread_count
 from truestep.loader.transforms.steps import apply_steps, steps_of, stock_name
 
 _PROBES = 8
@@ -49,6 +54,29 @@ class Cache:
 
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
+        self._decoded: dict[int, tuple[Any, DecodedImages, int]] = {}
+
+    def decoded(self, at: int, table: Table, rows: Sequence[int], transform: Any, may_differ: bool) -> Table:
+        """The table, with these rows of its first column, of image files, in memory."""
+        files, steps = table.columns[0], steps_of(table.transform) + steps_of(transform)
+        assert isinstance(files, ImageFiles)
+        made_with = rows, files.take(rows).paths, files.mode, list(map(repr, steps[: fixed_steps(steps)]))
+        if at not in self._decoded or self._decoded[at][0] != made_with:
+            self._decoded.pop(at, None)
+            examples = [files.image(rows[place]) for place in spread(len(rows))]
+            done = _worth_doing_once(steps, examples) if examples else []
+            examples = [apply_steps(done, image) for image in examples]
+            _check_room(table.name, len(rows), examples)
+            if len(set(map(_signature, examples))) > 1 and not may_differ:
+                with Generators().restored():
+                    _check_evened_out(table.name, steps[len(done) :], examples)
+            with _progress_bar() as bar:
+                advance = partial(bar.advance, bar.add_task(f"Caching {table.name}", total=len(rows)))
+                images = decode_all(files, rows, done, thread_count(0, decoding=True), advance)
+            self._decoded[at] = made_with, images, len(done)
+        _, images, count = self._decoded[at]
+        columns = [images, *table.columns[1:]]
+        return replace(table, name=f"{table.name} (cached)", columns=columns, steps_done=count)
 
     def table(
         self, at: int, dataset: Any, rows: Sequence[int], transform: Any, may_differ: bool, *, whole: bool
@@ -222,7 +250,7 @@ class _Writer:
         self._filled += 1
 
     def column(self) -> Column:
-        return self._dense or column_of(self._items)
+        return self._dense or DecodedImages.of(self._items) or column_of(self._items)
 
     def _note_shape(self, row: int, value: Any) -> None:
         _, shape = _signature(value)

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -87,7 +87,12 @@ class Loose:
         return [snapshot(self.items[row]) for row in rows.tolist()]
 
 
-Column = Dense | Loose
+class Column(Protocol):
+    """Dense, Loose, or one of the columns in `images`."""
+
+    def __len__(self) -> int: ...
+
+    def values(self, rows: Rows) -> list[Any]: ...
 
 
 def is_pil(value: Any) -> bool:

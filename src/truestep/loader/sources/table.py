@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from truestep.loader.images import folder_columns
 from truestep.loader.sources.columns import Column, Dense, Loose, Unsupported, as_tensor, column_of, dense
 from truestep.loader.sources.layout import FIELD, Layout
 from truestep.loader.sources.originals import is_original
@@ -63,6 +64,12 @@ def stock_table(dataset: Any, *, labels: bool = True) -> Table:
         if inherits_reading(dataset, known[-1]):
             targets = getattr(dataset, attribute)
             columns = [images(dataset.data), convert(dataset, targets) if labels else Loose(targets)]
+            return Table(name, Layout.flat(2), columns, dataset.transform, dataset.target_transform)
+    if vision:
+        known.append(vision.DatasetFolder)
+        if inherits_reading(dataset, known[-1]):
+            files, targets = folder_columns(dataset)
+            columns = [files, column_of(targets) if labels else Loose(targets)]
             return Table(name, Layout.flat(2), columns, dataset.transform, dataset.target_transform)
     if isinstance(dataset, tuple(known)):
         raise Unsupported(f"{name} overrides __getitem__")

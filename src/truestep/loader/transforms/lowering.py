@@ -10,6 +10,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 
 from truestep.loader.sources.columns import Form, Kind, Unsupported, is_tv_image
@@ -195,17 +196,29 @@ def _pad(step: Any, form: Form) -> Lowered:
     return _padded_as(step, form, _sides(step.padding))
 
 
-def _random_crop(step: Any, form: Form) -> Lowered:
-    _need_image(form, flat=True)
+def crop_paddings(step: Any, old_height: int, old_width: int) -> list[tuple[int, int, int, int]]:
+    """What a RandomCrop adds to the left, top, right and bottom of an image, in turn."""
     if is_v2(step) and step.padding:
         left, right, top, bottom = step.padding
     else:
         left, top, right, bottom = _sides(step.padding or 0)
-    (height, width), (_, old_height, old_width) = step.size, form.chw
+    height, width = step.size
     dy = max(0, height - old_height - top - bottom) if step.pad_if_needed else 0
     dx = max(0, width - old_width - left - right) if step.pad_if_needed else 0
+    return [(left, top, right, bottom), (dx, 0, dx, 0), (0, dy, 0, dy)]
+
+
+def pads_only_with_zeros(step: Any, form: Form) -> bool:
+    if not step.padding and not step.pad_if_needed:
+        return True
+    return step.padding_mode == "constant" and not np.any(_fill(step, form) or 0)
+
+
+def _random_crop(step: Any, form: Form) -> Lowered:
+    _need_image(form, flat=True)
+    height, width = step.size
     # v1 pads what it has already padded, which shows with reflection; v2 pads once.
-    paddings = [(left, top, right, bottom), (dx, 0, dx, 0), (0, dy, 0, dy)]
+    paddings = crop_paddings(step, *form.shape[-2:])
     found: list[Op] = []
     for sides in [[sum(side) for side in zip(*paddings, strict=True)]] if is_v2(step) else paddings:
         more, form = _padded_as(step, form, sides)
@@ -225,7 +238,7 @@ def _center_crop(step: Any, form: Form) -> Lowered:
     return found if after == form else [*found, ops.Crop(form, after, corner)], after
 
 
-def _filter(step: Any, form: Form) -> Filter:
+def filter_of(step: Any, form: Form) -> Filter:
     if form.kind == "pil":
         return Filter(_mode(step), True, "pil")
     _need(_mode(step) != "lanczos", form)
@@ -233,29 +246,32 @@ def _filter(step: Any, form: Form) -> Filter:
     return Filter(_mode(step), bool(step.antialias), "uint8" if integers else "float")
 
 
+def resized_size(step: Any, height: int, width: int) -> tuple[int, int]:
+    """What a Resize makes of this size. Raises ValueError where torchvision would."""
+    size = [step.size] if isinstance(step.size, int) else step.size
+    if size is not None and step.max_size is not None and (len(size) == 2 or step.max_size <= size[0]):
+        raise ValueError(step.max_size)
+    if size is not None and len(size) == 2:
+        return size[0], size[1]
+    short, long = sorted((height, width))
+    if size is not None:
+        short, long = size[0], int(size[0] * long / short)
+    if size is None or (step.max_size is not None and long > step.max_size):
+        short, long = int(step.max_size * short / long), step.max_size
+    return (long, short) if width <= height else (short, long)
+
+
 def _resize(step: Any, form: Form) -> Lowered:
     _need_image(form)
-    _, height, width = form.chw
-    size = [step.size] if isinstance(step.size, int) else step.size
-    if size is not None and len(size) == 2:
-        _need(step.max_size is None, form)
-        after = _sized(form, *size)
-    else:
-        short, long = sorted((height, width))
-        if size is not None:
-            _need(step.max_size is None or step.max_size > size[0], form)
-            short, long = size[0], int(size[0] * long / short)
-        if size is None or (step.max_size is not None and long > step.max_size):
-            short, long = int(step.max_size * short / long), step.max_size
-        after = _sized(form, long, short) if width <= height else _sized(form, short, long)
-    return [] if after == form else [ops.Resize(form, after, _filter(step, form))], after
+    after = _sized(form, *resized_size(step, *form.shape[-2:]))
+    return [] if after == form else [ops.Resize(form, after, filter_of(step, form))], after
 
 
 def _random_resized_crop(step: Any, form: Form) -> Lowered:
     _need_image(form)
     after = _sized(form, *step.size)
     _need(min(step.scale) >= 0 and min(step.ratio) > 0, form)
-    return [ops.Resize(form, after, _filter(step, form), _range(step.scale), _range(step.ratio))], after
+    return [ops.Resize(form, after, filter_of(step, form), _range(step.scale), _range(step.ratio))], after
 
 
 def _warp(step: Any, form: Form, degrees: Range, **more: Any) -> Lowered:

@@ -20,7 +20,7 @@ Range = tuple[float, float]
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 SKIP = -1
-_ATTEMPTS = 10  # at a random box that fits, as in torchvision
+ATTEMPTS = 10  # at a random box that fits, as in torchvision
 
 
 @dataclass(frozen=True)
@@ -132,11 +132,28 @@ class Resize(Op):
         wide, tall = _box_sides(rng, count, height * width, self.scale, self.ratio)
         fits = (wide > 0) & (wide <= width) & (tall > 0) & (tall <= height)
         boxes, found = _place_first_fit(rng, tall, wide, fits, height, width)
-        # Where no attempt fits, the box is the largest central one with an allowed ratio.
-        tall_most = max(1, min(height, round(width / min(self.ratio))))
-        wide_most = max(1, min(width, round(height * max(self.ratio))))
-        boxes[~found] = (height - tall_most) // 2, (width - wide_most) // 2, tall_most, wide_most
+        boxes[~found] = self.central_box(height, width)
         return boxes
+
+    def central_box(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """Where no attempt fits, the box is the largest central one with an allowed ratio."""
+        tall = max(1, min(height, round(width / min(self.ratio))))
+        wide = max(1, min(width, round(height * max(self.ratio))))
+        return (height - tall) // 2, (width - wide) // 2, tall, wide
+
+
+@dataclass(frozen=True)
+class Fit(Op):
+    """Makes an image of any size, with packed uint8 channels, into `after`. It comes first, on the CPU.
+
+    The parameters depend on the image's size, so `images.sizing` draws them.
+    """
+
+    arithmetic: Literal["pil", "uint8"]
+
+    @property
+    def width(self) -> int:
+        return 14
 
 
 @dataclass(frozen=True)
@@ -280,7 +297,7 @@ def _box_sides(
     rng: np.random.Generator, count: int, area: int, scale: Range, ratio: Range
 ) -> tuple[Numbers, Numbers]:
     """The sides of each attempted box; the first over the second is the ratio."""
-    size = (count, _ATTEMPTS)
+    size = (count, ATTEMPTS)
     areas = area * _uniform(rng, scale, size)
     ratios = np.exp(_uniform(rng, (math.log(ratio[0]), math.log(ratio[1])), size))
     return np.rint(np.sqrt(areas * ratios)), np.rint(np.sqrt(areas / ratios))

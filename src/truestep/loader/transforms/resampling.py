@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 Array = npt.NDArray[Any]
 
-_RADIUS = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
+MODES = ("nearest", "bilinear", "bicubic", "lanczos")  # each one's place is its radius
 _PIL_BITS = 22
 
 
@@ -90,7 +90,7 @@ def _axis(kernel: Filter, size: int, outputs: int) -> tuple[Array, Array]:
         else:
             positions = ((steps + 0.5 * (kernel.mode == "nearest-exact")) * scale).astype(real)
         return np.minimum(positions.astype(np.int64), size - 1), np.ones_like(steps)
-    radius = _RADIUS[kernel.mode]
+    radius = MODES.index(kernel.mode)
     if not kernel.antialias:
         centers = ((steps + 0.5) * scale - 0.5).astype(real).astype(np.float64)
         index = np.floor(centers) + np.arange(1 - radius, 1 + radius)

@@ -1,0 +1,293 @@
+"""Folders of images give PIL's pixels, whatever the files' formats and sizes."""
+
+import io
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFile, ImageOps
+from scipy import stats
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import InterpolationMode, v2
+
+from tests.loader.helpers import (
+    assert_fast_and_like_dataloader,
+    assert_like_dataloader,
+    assert_same,
+    epochs,
+    no_warning,
+    pictures,
+)
+from truestep import Loader
+from truestep.loader.images import DecodedImages, ImageFiles, jpeg, sizing
+from truestep.loader.images.pipeline import ImagePipeline
+from truestep.loader.threads import ThreadPool
+
+# The suffix, the image's mode, and how it is saved.
+FORMATS = [
+    ("jpg", "RGB", {"subsampling": 2}),
+    ("jpg", "RGB", {"subsampling": 1, "quality": 95}),
+    ("jpg", "RGB", {"subsampling": 0, "optimize": True}),
+    ("jpg", "RGB", {"restart_marker_blocks": 2}),
+    ("jpg", "RGB", {"progressive": True}),
+    ("jpg", "RGB", {"keep_rgb": True}),
+    ("jpg", "L", {}),
+    ("jpg", "CMYK", {}),
+    ("jpg", "RGB", {"format": "PNG"}),
+    ("png", "RGB", {"format": "JPEG"}),
+    ("png", "RGBA", {}),
+    ("png", "P", {}),
+    ("png", "L", {}),
+    ("bmp", "RGB", {}),
+]
+CENTRE = v1.Compose([v1.Resize(20), v1.CenterCrop(16), v1.ToTensor()])
+
+
+def picture(height, width, seed=0):
+    return Image.fromarray(pictures(height, width, 3, seed=seed))
+
+
+def write(root, sizes, formats=FORMATS):
+    for at, size in enumerate(sizes):
+        suffix, mode, options = formats[at % len(formats)]
+        (root / f"class{at % 2}").mkdir(exist_ok=True)
+        picture(*size, seed=at).convert(mode).save(root / f"class{at % 2}/{at:02}.{suffix}", **options)
+    return root
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    sizes = [*np.random.default_rng(0).integers(20, 90, (28, 2)).tolist(), (1, 1), (2, 70), (130, 3)]
+    return write(tmp_path_factory.mktemp("mixed"), sizes)
+
+
+def run(column, steps, rows=None):
+    plan, rng = ImagePipeline(column, steps), np.random.default_rng(0)
+    assert not any(plan.obstacles)
+    rows = np.arange(len(column)) if rows is None else rows
+    return plan.feed(lambda: rng, ThreadPool(1), pinned=False, device=None).start(rows)()
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v1.Resize(37), v1.CenterCrop(32), v1.ToTensor(), v1.Normalize([0.5] * 3, [0.2] * 3)],
+        [v1.Resize((24, 33), InterpolationMode.BICUBIC), v1.PILToTensor()],
+        [v2.Resize(9, InterpolationMode.LANCZOS), v2.CenterCrop((12, 7)), v2.PILToTensor()],
+        [v1.Resize((70, 5), InterpolationMode.NEAREST), v1.ToTensor()],
+        [v1.CenterCrop(41), v1.Resize(10), v1.ToTensor()],
+        [
+            v1.RandomVerticalFlip(1),
+            v1.Resize(21),
+            v1.RandomHorizontalFlip(1),
+            v1.CenterCrop(8),
+            v1.ToTensor(),
+        ],
+        [v1.Grayscale(), v1.Resize(30), v1.Resize((9, 9)), v1.ToTensor()],
+    ],
+)
+def test_a_folder_gives_dataloaders_batches(mixed, steps, cache):
+    dataset = ImageFolder(mixed, v1.Compose(steps))
+    with no_warning():
+        loader = Loader(dataset, 5, cache=cache)
+        assert_same(list(loader), list(DataLoader(dataset, 5)))
+    assert "per sample" not in loader.explain()
+
+
+def test_tensors_are_resized_as_v2_resizes_them(mixed):
+    steps = [v2.ToImage(), v2.Resize((19, 23), InterpolationMode.BICUBIC), v2.ToPureTensor()]
+    assert_fast_and_like_dataloader(ImageFolder(mixed, v2.Compose(steps)), atol=1)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic", "lanczos"])
+def test_a_random_box_has_pils_pixels_though_only_its_rows_are_decoded(mixed, monkeypatch, mode):
+    drawn, draw = [], sizing.Sizing.draw
+    monkeypatch.setattr(sizing.Sizing, "draw", lambda *given: drawn.append(draw(*given)) or drawn[-1])
+    files, mode = ImageFiles(sorted(mixed.glob("*/*")) * 4, "RGB"), InterpolationMode(mode)
+    found = run(files, [v1.RandomResizedCrop((18, 35), (0.02, 1), (0.3, 3), mode), v1.PILToTensor()])
+    for row, ((_, _, top, _, tall, _, _, _, left, _, wide, *_), _) in enumerate(drawn):
+        expected = v1.functional.resized_crop(files.image(row), top, left, tall, wide, [18, 35], mode)
+        assert torch.equal(found[row], v1.PILToTensor()(expected))
+    assert len(drawn) == len(files)
+
+
+@pytest.mark.parametrize("size", [(40, 60), (12, 250)])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v1.RandomResizedCrop(8)],
+        [v1.RandomHorizontalFlip(0.3), v1.Resize(20), v1.RandomCrop(8)],
+        [v2.RandomCrop((16, 8), padding=(9, 3), pad_if_needed=True)],
+    ],
+)
+def test_crops_have_torchvisions_distribution(steps, size):
+    rows, columns = np.indices(size)
+    image = Image.fromarray(np.dstack([rows * 6 + 1, columns + 1, rows]).astype(np.uint8))
+    steps = [*steps, v1.PILToTensor()]
+    found = run(DecodedImages.of([image]), steps, np.zeros(3000, np.int64))
+    torch.manual_seed(0)
+    expected = torch.stack([v1.Compose(steps)(image) for _ in range(600)])
+
+    def corners(images):
+        first, last = images[:, :2, 0, 0].int(), images[:, :2, -1, -1].int()
+        return torch.cat([first, last, last - first], 1).T
+
+    for pair in zip(corners(found), corners(expected), strict=True):
+        assert stats.ks_2samp(*pair, method="asymp").pvalue > 0.001
+
+
+def test_a_seed_fixes_the_crops_on_any_number_of_threads(mixed):
+    dataset = ImageFolder(mixed, v1.Compose([v1.RandomResizedCrop(8), v1.ToTensor()]))
+    (first, _), (second, _) = found = epochs(Loader(dataset, 31))
+    assert not torch.equal(first[0][0], second[0][0])
+    assert_same(epochs(Loader(dataset, 31, num_workers=3)), found)
+    assert_same(epochs(Loader(dataset, 31, cache=True)), found)
+
+
+def test_images_of_one_size_need_no_resizing(tmp_path):
+    steps = v1.Compose([v1.RandomHorizontalFlip(1), v1.Pad(2), v1.ToTensor()])
+    dataset = ImageFolder(write(tmp_path, [(12, 17)] * 15), steps)
+    with no_warning():
+        assert_same(list(Loader(dataset, 4)), list(DataLoader(dataset, 4)))
+
+
+def test_one_image_of_another_size_is_treated_as_torchvision_treats_it(tmp_path):
+    write(tmp_path, [(12, 17)] * 2 + [(17, 12)] + [(12, 17)] * 27)
+    dataset = ImageFolder(tmp_path, v1.Compose([v1.ToTensor(), v1.CenterCrop(9)]))
+    assert_fast_and_like_dataloader(dataset)
+    dataset.transform = v1.ToTensor()
+    assert_fast_and_like_dataloader(dataset, batch_size=1)
+    with pytest.raises(RuntimeError, match="equal size"):
+        list(Loader(dataset, 4))
+    dataset.transform = v1.Compose([v1.RandomCrop((12, 17)), v1.ToTensor()])
+    with pytest.raises(ValueError, match="larger than input image"):
+        list(Loader(dataset, 4))
+
+
+@pytest.mark.parametrize("mode", [None, "L", "RGB"])
+def test_files_are_converted_as_pil_converts_them(tmp_path, mode):
+    formats = [("jpg", "L", {})] * 2 + [("jpg", "RGB", {})] + [("jpg", "L", {})] * 27
+    paths = sorted(write(tmp_path, [(20, 30)] * 30, formats).glob("*/*"))
+    steps = [v1.CenterCrop(16), v1.Grayscale(), v1.ToTensor()]
+    images = [Image.open(path).convert(mode) for path in paths]
+    assert torch.equal(run(ImageFiles(paths, mode), steps), torch.stack(list(map(v1.Compose(steps), images))))
+
+
+@pytest.mark.filterwarnings("ignore:truestep")
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_step_of_ones_own_sees_the_files_metadata(tmp_path, place, cache):
+    exif = Image.Exif()
+    exif[0x0112] = 3  # upside down
+    write(tmp_path, [(20, 30), (30, 25)] * 3, [("jpg", "RGB", {"exif": exif})])
+    steps = [v1.Resize((16, 16)), v1.ToTensor()]
+    steps.insert(place, ImageOps.exif_transpose)
+    assert_like_dataloader(ImageFolder(tmp_path, v1.Compose(steps)), cache=cache)
+
+
+def damaged(damage):
+    file = io.BytesIO()
+    picture(120, 40).save(file, "JPEG")
+    data = file.getvalue()
+    table, late = data.index(b"\xff\xdb"), len(data) - 150
+    return {
+        "html": b"<html>404</html>",
+        "empty": b"",
+        "truncated": data[:late],
+        "bad marker": data[:late] + b"\xff\xc0" + data[late:],
+        "no table": data.replace(b"\xff\xdb", b"\xff\xfe"),
+        "stray bytes": data[:table] + b"\x00\x01" + data[table:],
+        "trailer": data + b"more" + data,
+        "early end": data[:900] + b"\xff\xd9",
+    }[damage]
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("damage", ["html", "empty", "truncated", "bad marker", "no table"])
+def test_a_corrupt_file_is_named(tmp_path, damage, cache):
+    (write(tmp_path, [(20, 20)] * 20) / "class0/02.jpg").write_bytes(damaged(damage))
+    with pytest.raises(OSError):
+        list(DataLoader(ImageFolder(tmp_path, CENTRE), 4))
+    with pytest.raises(OSError, match=r"class0.02\.jpg"):
+        list(Loader(ImageFolder(tmp_path, CENTRE), 4, cache=cache))
+
+
+@pytest.mark.parametrize("damage", ["stray bytes", "trailer", "early end", "truncated"])
+def test_a_flawed_file_that_pil_accepts_has_pils_pixels(tmp_path, monkeypatch, damage):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", damage == "truncated")
+    (write(tmp_path, [(20, 20)] * 4) / "class0/02.jpg").write_bytes(damaged(damage))
+    assert_fast_and_like_dataloader(ImageFolder(tmp_path, v1.Compose([v1.Resize((50, 9)), v1.ToTensor()])))
+
+
+def test_pils_limit_on_size_holds(tmp_path, monkeypatch):
+    dataset = ImageFolder(write(tmp_path, [(20, 20)] * 2 + [(60, 60)], FORMATS[:1]), CENTRE)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with pytest.raises(Exception, match=r"02\.jpg.*exceeds limit"):
+        list(Loader(dataset, 3))
+
+
+def test_ordinary_jpegs_are_not_left_to_pil(tmp_path, monkeypatch):
+    pytest.importorskip("simplejpeg")
+    dataset = ImageFolder(write(tmp_path, [(20, 30)] * 5), CENTRE)
+    expected = list(DataLoader(dataset, 5))
+    monkeypatch.setattr(ImageFiles, "image", None)
+    assert_same(list(Loader(dataset, 5)), expected)
+
+
+def test_folders_load_without_simplejpeg(mixed, monkeypatch):
+    monkeypatch.setitem(sys.modules, "simplejpeg", None)
+    monkeypatch.setattr(jpeg, "_library", jpeg._library.__wrapped__)
+    monkeypatch.setattr(jpeg, "available", jpeg.available.__wrapped__)
+    assert not jpeg.available()
+    assert_fast_and_like_dataloader(ImageFolder(mixed, CENTRE))
+
+
+def test_a_loader_of_ones_own_is_used(mixed):
+    with pytest.warns(UserWarning, match="truestep"):
+        assert_like_dataloader(ImageFolder(mixed, CENTRE, loader=lambda path: picture(20, len(path))))
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_subsets_and_concatenations_of_folders(mixed, cache):
+    folder = ImageFolder(mixed, CENTRE)
+    loader = assert_fast_and_like_dataloader(ConcatDataset([Subset(folder, [9, 3, 20]), folder]), cache=cache)
+    assert_same(epochs(pickle.loads(pickle.dumps(loader))), epochs(loader))
+
+
+def test_a_cache_reads_no_file_again_until_the_list_changes(tmp_path):
+    dataset = ImageFolder(write(tmp_path, [(30, 40), (50, 30)] * 3), CENTRE)
+    loader, expected = Loader(dataset, 3, cache=True), list(DataLoader(dataset, 3))
+    hidden = tmp_path.rename(tmp_path.with_suffix(".hidden"))
+    assert_same(list(loader), expected)
+    hidden.rename(tmp_path)
+    dataset.samples.reverse()
+    assert_same(list(loader), list(DataLoader(dataset, 3)))
+
+
+def test_cached_images_of_ones_own_dataset_are_cropped_in_batches():
+    class Pictures(Dataset):
+        transform = None
+
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, index):
+            return self.transform(picture(20 + index, 40 - index, index)), index
+
+    dataset = Pictures()
+    dataset.transform = v1.Compose([v1.RandomResizedCrop(8, (1, 1), (1, 1)), v1.ToTensor()])
+    with no_warning():
+        assert_same(list(Loader(dataset, 4, cache=True)), list(DataLoader(dataset, 4)))
+
+
+@pytest.mark.cuda
+def test_batches_arrive_on_the_device(mixed):
+    with no_warning():
+        images, labels = next(iter(Loader(ImageFolder(mixed, CENTRE), 4, device="cuda")))
+    assert (images.shape, images.dtype) == ((4, 3, 16, 16), torch.float32)
+    assert images.is_cuda and labels.is_cuda
