@@ -160,10 +160,10 @@ def test_random_work_of_the_users_own_is_never_just_cached(tmp_path):
 
 
 def test_a_transform_that_loader_cannot_batch_is_not_offered_to_it(tmp_path):
-    transform = "T.GaussianBlur(3)"
+    transform = "T.RandomPerspective(p=1)"
     report = record(tmp_path, PICTURES.format(more="", transform=transform) + LOOP).report
     assert not found(report, "per-sample-transform")
-    assert "`GaussianBlur`" in only(report, "slow-dataset-line").why
+    assert "`RandomPerspective`" in only(report, "slow-dataset-line").why
 
 
 def test_a_plain_trace_shows_rows_picked_one_by_one(tmp_path):

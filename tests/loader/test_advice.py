@@ -30,14 +30,14 @@ def test_a_recognised_dataset_is_fast_as_it_is():
 
 
 def test_steps_with_no_batched_form_are_named_and_are_an_obstacle_only_with_workers():
-    dataset = cifar(v1.Compose([v1.RandAugment(), v1.ToTensor()]))
+    dataset = cifar(v1.Compose([v1.AugMix(), v1.ToTensor()]))
     alone, shared = advise(DataLoader(dataset)), advise(DataLoader(dataset, num_workers=1))
     assert (alone.source_is_fast, alone.per_sample_transforms, alone.obstacles) == (
         True,
-        ("RandAugment",),
+        ("AugMix",),
         (),
     )
-    assert "RandAugment" in shared.obstacles[0]
+    assert "AugMix" in shared.obstacles[0]
 
 
 def test_a_dataset_of_the_users_own_is_cacheable_and_is_not_read():

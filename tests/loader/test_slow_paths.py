@@ -71,11 +71,14 @@ CASES = {
     "dtype <U1": lambda: (np.array(list("abcdefg")), {}),
     "nest their fields": lambda: (ConcatDataset([ROWS, TensorDataset(ROWS)]), {"batch_size": 1}),
     "Lambda has no batched form": lambda: (around(v1.Lambda(lambda image: image.cumsum(0)[1:])), {}),
-    "<lambda>.*GaussianBlur": lambda: (around(lambda x: x * x, v1.Pad(1), v1.GaussianBlur(3)), {}),
+    "<lambda>.*RandomPerspective": lambda: (
+        around(lambda x: x * x, v1.Pad(1), v1.RandomPerspective(p=0)),
+        {},
+    ),
     "Inverting": lambda: (cifar(v1.Compose([v1.Pad(1), Inverting(), v1.Pad(2)])), {}),
     "Pad has no batched form": lambda: (around(hooked()), {}),
     "expand=True": lambda: (around(v1.RandomRotation(40, expand=True), v1.CenterCrop(5)), {}),
-    "RandomApply holds RandomInvert": lambda: (around(v1.RandomApply([v1.RandomInvert()])), {}),
+    "RandomApply holds RandomPerspective": lambda: (around(v1.RandomApply([v1.RandomPerspective()])), {}),
     "RandomApply changes the size": lambda: (around(v1.RandomApply([v1.Pad(2)]), v1.CenterCrop(9)), {}),
     "box interpolation": lambda: (
         cifar(v1.Compose([v1.Resize(5, v1.InterpolationMode.BOX), v1.ToTensor()])),
@@ -109,8 +112,8 @@ def test_only_the_unrecognised_step_runs_on_each_sample(monkeypatch):
     dataset, given = around(lambda image: given.append(image.shape) or image), []
     expected = list(DataLoader(dataset, 5))
     given.clear()
-    for cls in (v1.CenterCrop, v1.Normalize):
-        monkeypatch.setattr(cls, "forward", None)
+    for name in ("center_crop", "normalize"):
+        monkeypatch.setattr(v1.functional, name, None)
     assert_same(list(Loader(dataset, 5)), expected)
     assert given == [(3, 8, 8)] * 24
 
@@ -171,11 +174,11 @@ def test_a_misused_transform_raises_torchvisions_own_error(steps, error):
 def test_a_transform_that_is_set_later_is_warned_of_once():
     dataset = cifar(v1.ToTensor())
     loader = Loader(dataset, 5)
-    dataset.transform = v1.Compose([v1.AutoAugment(), v1.ToTensor()])
+    dataset.transform = v1.Compose([v1.AugMix(), v1.ToTensor()])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         list(loader), list(loader)
-    assert ["AutoAugment" in str(warning.message) for warning in caught] == [True]
+    assert ["AugMix" in str(warning.message) for warning in caught] == [True]
 
 
 def test_explain_shows_each_step_and_how_it_runs():

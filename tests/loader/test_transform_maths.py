@@ -327,3 +327,29 @@ def test_erasing_with_noise_fills_the_box_with_fresh_normal_values(path):
     assert abs((noise.abs() > 2).float().mean() - 0.0455) < 0.005
     assert len(noise.unique()) > 0.98 * len(noise)
     assert torch.equal(run(data, params), found)
+
+
+@settings(seeded, max_examples=25)
+@given(versions, st.one_of(images(least=6), pil_images), st.tuples(*[st.sampled_from([1, 3, 11])] * 2), seeds)
+def test_gaussian_blur(version, column, taps, seed):
+    assume(max(taps) // 2 < min(column.data.shape[2:]))
+
+    def reference(image, drawn):
+        return functional(version).gaussian_blur(image, list(taps), drawn * 2)
+
+    check(version.GaussianBlur(taps), column, reference, seed=seed)
+
+
+@pytest.mark.parametrize("version", [v1, v2])
+def test_random_choice_applies_one_transform_to_each_sample(version):
+    options = [
+        version.CenterCrop(5),
+        version.Compose([version.RandomVerticalFlip(1), version.Resize((5, 5))]),
+    ]
+    data = torch.rand(1, 3, 9, 11).expand(400, -1, -1, -1)
+    pipeline = Pipeline([version.RandomChoice(options, [1, 3])], Dense(data, "tensor").form)
+    params = ops.draw(pipeline.ops, np.random.default_rng(0), len(data))
+    expected = torch.stack([option(data[0]) for option in options])[(params[:, 0] == 0).astype(int)]
+    assert abs(params[:, 0].mean() - 0.25) < 0.06
+    torch.testing.assert_close(pipeline(data, params), expected)
+    torch.testing.assert_close(pipeline.finish(data, params), expected)

@@ -84,7 +84,7 @@ def sizing_of(steps: Sequence[Any], form: Form) -> Sizing | None:
         try:
             lowered, after = lowering.lower(step, sizing.after)
             name, moves, final = stock_name(step), [], False
-            if name == "Resize" or (lowered and isinstance(lowered[0], ops.Resize)):
+            if name in ("Resize", "RandomResizedCrop", "timm.RandomResizedCropAndInterpolation"):
                 if resized:
                     return None
                 move, filters, final = _resizing(step, lowered, sizing.after)
@@ -107,9 +107,10 @@ def sizing_of(steps: Sequence[Any], form: Form) -> Sizing | None:
 
 def _resizing(step: Any, lowered: list[ops.Op], form: Form) -> tuple[Move, tuple[Filter, ...], bool]:
     """A resize's move, its filters, and whether it gives every image the same size."""
-    op = lowered[0] if lowered else None
-    if isinstance(op, ops.Resize) and op.scale:
-        move, filters, final = partial(_random_box, op), (op.filter,), True
+    if lowered and isinstance(lowered[0], ops.OneOf):  # they differ only in their filters
+        lowered = [option.ops[0] for option in lowered[0].options]
+    if boxes := [op for op in lowered if isinstance(op, ops.Resize) and op.scale]:
+        move, filters, final = partial(_random_box, boxes[0]), tuple(op.filter for op in boxes), True
     else:
         move, filters = partial(_resize, step), (lowering.filter_of(step, form),)
         final = isinstance(step.size, Sequence) and len(step.size) == 2

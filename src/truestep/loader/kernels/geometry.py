@@ -152,7 +152,7 @@ def _positions(height: int, width: int, matrix: Pointer, xs: Pointer, ys: Pointe
 
 
 @inline
-def _pick(source: Pointer, target: Pointer, offsets: Pointer, area: int, fill: Scalar) -> None:
+def pick(source: Pointer, target: Pointer, offsets: Pointer, area: int, fill: Scalar) -> None:
     # The slot before the plane stands for "outside"; it is scratch memory, and is put back.
     kept, source[-1] = source[-1], fill
     for at in range(area):
@@ -174,9 +174,9 @@ def warp_nearest(source: int, target: int, settings: int, params: int, work: int
     for channel in range(s[0]):
         start, fill = channel * area * size, s[6] + channel * VECTOR
         if size == 1:
-            _pick(u8(source + start), u8(target + start), offsets, area, u8(fill)[0])
+            pick(u8(source + start), u8(target + start), offsets, area, u8(fill)[0])
         else:
-            _pick(i32(source + start), i32(target + start), offsets, area, i32(fill)[0])
+            pick(i32(source + start), i32(target + start), offsets, area, i32(fill)[0])
 
 
 def warp_bilinear(source: int, target: int, settings: int, params: int, work: int) -> None:

@@ -9,7 +9,8 @@ in scratch memory with margins, so a kernel may read and write whole vectors pas
 import ctypes
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,10 +19,10 @@ import numba
 import numpy as np
 import torch
 
-from truestep.loader.kernels import colour, driver, fit, geometry, resize
+from truestep.loader.kernels import augment, blur, colour, driver, fit, geometry, resize
 from truestep.loader.kernels.machine import VECTOR, compiled
 from truestep.loader.sources.columns import Form, Rows
-from truestep.loader.transforms import ops, resampling
+from truestep.loader.transforms import edits, ops, resampling
 from truestep.loader.transforms.ops import Numbers, Op
 
 # Fills out[start:stop] from the same span of the rows and the parameters.
@@ -44,6 +45,8 @@ def build(operations: Sequence[Op]) -> "Program | None":
 def _has_kernel(op: Op) -> bool:
     if isinstance(op, ops.Maybe):
         return all(map(_has_kernel, op.ops))
+    if isinstance(op, ops.OneOf):
+        return all(map(_has_kernel, op.options))
     images = all(len(form.shape) in (2, 3) and form.dtype in _DTYPES for form in (op.before, op.after))
     return images and op.before.nbytes > 0 and not isinstance(op, ops.Cast)
 
@@ -126,7 +129,7 @@ class Program:
         for channels, height, width in (before.chw, after.chw):
             plane = _plane_bytes(height, width)
             self._image_bytes = max(self._image_bytes, channels * plane)
-            self._work_bytes = max(self._work_bytes, 3 * plane)
+            self._need_work(3 * plane)
         sizes = [*before.chw, *after.shape[-2:], before.dtype.itemsize]
         return [compiled(kernel).address, offset, *sizes, *map(int, own)]
 
@@ -160,10 +163,16 @@ class Program:
         whole = not op.before.dtype.is_floating_point
         match op:
             case ops.Maybe():
-                gate, length = [0, offset], len(self._code) + 1
-                self._code.append(gate)
-                self._add_all(op.ops, offset + 1)
-                gate.append(len(self._code) - length)
+                with self._gate(offset):
+                    self._add_all(op.ops, offset + 1)
+            case ops.OneOf():
+                self._add_all(op.options, offset)
+            case edits.Augment():
+                self._augment(op, offset)
+            case ops.Blur():
+                _, height, width = op.before.chw
+                self._need_work(2 * _plane_bytes(height + op.taps[1], width + op.taps[0]))
+                self._emit_on_floats(blur.blur, op, offset, *op.taps)
             case ops.Flip():
                 self._emit(geometry.flip_horizontal if op.horizontal else geometry.flip_vertical, op, offset)
             case ops.Crop():
@@ -201,6 +210,32 @@ class Program:
             case _:
                 raise NotImplementedError(type(op).__name__)
 
+    @contextmanager
+    def _gate(self, offset: int) -> Iterator[None]:
+        """What is emitted within runs only where this parameter is not 0."""
+        gate, length = [0, offset], len(self._code) + 1
+        self._code.append(gate)
+        yield
+        gate.append(len(self._code) - length)
+
+    def _need_work(self, size: int) -> None:
+        self._work_bytes = max(self._work_bytes, size)
+
+    def _augment(self, op: edits.Augment, offset: int) -> None:
+        filters = set(op.policy.filters) if op.policy.warps else set()
+        kernels = [
+            (edits.ON_VALUES, augment.change_values, True),
+            (edits.ON_NEAREST, augment.warp_nearest, edits.NEAREST in filters),
+            (edits.ON_SMOOTH, augment.warp_smooth, bool(filters - {edits.NEAREST})),
+        ]
+        fill = self._vectors(op.fill, op.before)
+        self._need_work(augment.TABLE_BYTES)
+        for turn in range(offset, offset + op.width, edits.TURN):
+            for gate, kernel, used in kernels:
+                if used:
+                    with self._gate(turn + gate):
+                        self._emit(kernel, op, turn, fill)
+
     def _window(self, pad: ops.Pad | None, crop: ops.Crop | None, offset: int) -> None:
         both = [op for op in (pad, crop) if op]
         top, left = crop.corner if crop and crop.corner else (0, 0)
@@ -228,7 +263,7 @@ class Program:
             ]
             axes.append(self._keep([taps.smallest, taps.index.shape[2], *tables], np.int64))
         plane = _plane_bytes(*map(max, op.before.shape[1:], op.after.shape[1:]))
-        self._work_bytes = max(self._work_bytes, 2 * plane)
+        self._need_work(2 * plane)
         if op.filter.arithmetic == "float":
             self._emit_on_floats(resize.resize_floats, op, offset, op.random, plane, *axes)
         else:

@@ -1,9 +1,10 @@
-"""Turn one torchvision transform into batch operations, for samples of a given form.
+"""Turn one transform of torchvision or timm into batch operations, for samples of a given form.
 
 Whatever torchvision would refuse, or would treat in a way not modelled here, raises Unsupported. That step
 then runs on each sample, where torchvision gives its own result or its own error.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,15 +15,16 @@ import numpy as np
 import torch
 
 from truestep.loader.sources.columns import Form, Kind, Unsupported, is_tv_image
-from truestep.loader.transforms import ops
+from truestep.loader.transforms import edits, ops, policies, timm_policies
 from truestep.loader.transforms.ops import Op, Range
-from truestep.loader.transforms.resampling import Filter
+from truestep.loader.transforms.resampling import MODES, Filter
 from truestep.loader.transforms.steps import is_v2, name_of, steps_of, stock_name
 
 Lowered = tuple[list[Op], Form]
 
 _COMPUTABLE = (torch.uint8, torch.float32, torch.float64)
-_FROM_ARRAYS = ("ToTensor", "ToImage", "ToPILImage")
+_POLICIES = ("RandAugment", "TrivialAugmentWide", "AutoAugment")
+_FROM_ARRAYS = ("ToTensor", "timm.MaybeToTensor", "ToImage", "ToPILImage")
 _MOST_CHANNELS = 4
 _PIL_CODES = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 
@@ -30,7 +32,7 @@ _PIL_CODES = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box",
 def lower(step: Any, form: Form) -> Lowered:
     """The step's operations and the form that they give. An array must come as `channels_first` made it."""
     check_options(step)
-    name = type(step).__name__
+    name = stock_name(step)
     if form.kind == "number" or (form.kind == "array" and name not in _FROM_ARRAYS):
         raise Unsupported("takes tensors or PIL images; put ToImage or ToTensor before it")
     if form.kind == "image" and not is_v2(step):
@@ -46,7 +48,7 @@ def check_options(step: Any) -> None:
     name = stock_name(step)
     if name not in _RULES:
         raise Unsupported("has no batched form")
-    if name == "RandomApply":
+    if name in ("RandomApply", "RandomChoice"):
         for inner in _inner_steps(step):
             try:
                 check_options(inner)
@@ -54,14 +56,10 @@ def check_options(step: Any) -> None:
                 raise Unsupported(f"holds {name_of(inner)}, which {error}") from None
     if name == "RandomRotation" and step.expand:
         raise Unsupported("has expand=True, which gives each sample its own size")
-    if hasattr(step, "interpolation"):
-        warps = name in ("RandomRotation", "RandomAffine")
-        if _mode(step) not in (
-            "nearest",
-            "bilinear",
-            *(() if warps else ("nearest-exact", "bicubic", "lanczos")),
-        ):
-            raise Unsupported(f"has no batched form for {_mode(step)} interpolation")
+    known = MODES[:3] if name in _POLICIES else (*MODES, "nearest-exact")
+    for mode in _modes(step) if hasattr(step, "interpolation") else ():
+        if mode not in (MODES[:2] if name in ("RandomRotation", "RandomAffine") else known):
+            raise Unsupported(f"has no batched form for {mode} interpolation")
 
 
 def takes_array_as_tensor(steps: Sequence[Any], shape: Sequence[int]) -> bool:
@@ -97,9 +95,16 @@ def _sized(form: Form, height: int, width: int) -> Form:
     return replace(form, shape=(*form.shape[:-2], operator.index(height), operator.index(width)))
 
 
+def _modes(step: Any) -> list[str]:
+    """timm takes several interpolations, to choose among."""
+    given = step.interpolation if isinstance(step.interpolation, list | tuple) else [step.interpolation]
+    modes: list[Any] = [getattr(each, "value", each) for each in given]
+    return [str(_PIL_CODES.get(mode, mode)) for mode in modes]
+
+
 def _mode(step: Any) -> str:
-    mode = getattr(step.interpolation, "value", step.interpolation)
-    return str(_PIL_CODES.get(mode, mode))
+    (mode,) = _modes(step)
+    return mode
 
 
 def _range(bounds: Sequence[float]) -> Range:
@@ -149,15 +154,36 @@ def _maybe(p: float, inner: list[Op], form: Form) -> Lowered:
     return [ops.Maybe(form, form, float(p), tuple(inner))] if inner else [], form
 
 
+def _lower_all(steps: list[Any], form: Form) -> Lowered:
+    found: list[Op] = []
+    for step in steps:
+        more, form = lower(step, form)
+        found += more
+    return found, form
+
+
 def _random_apply(step: Any, form: Form) -> Lowered:
-    inner: list[Op] = []
-    after = form
-    for transform in _inner_steps(step):
-        more, after = lower(transform, after)
-        inner += more
+    inner, after = _lower_all(_inner_steps(step), form)
     if (after.shape, after.dtype, after.kind == "pil") != (form.shape, form.dtype, form.kind == "pil"):
         raise Unsupported("changes the size or type of only some samples")
     return _maybe(step.p, inner, form)
+
+
+def _one_of(form: Form, options: list[Lowered], weights: Sequence[float]) -> Lowered:
+    (_, after), *others = options
+    if any(other != after for _, other in others):
+        raise Unsupported("gives samples different sizes or types")
+    _need(len(weights) == len(options) and min(weights) >= 0 and sum(weights) > 0, form)
+    if not others:
+        return options[0]
+    chances = [float(weight) / float(sum(weights)) for weight in weights]
+    gated = [ops.Maybe(form, after, p, tuple(inner)) for p, (inner, _) in zip(chances, options, strict=True)]
+    return [ops.OneOf(form, after, tuple(gated))] if any(inner for inner, _ in options) else [], after
+
+
+def _random_choice(step: Any, form: Form) -> Lowered:
+    options = [_lower_all(steps_of(transform), form) for transform in step.transforms]
+    return _one_of(form, options, [1] * len(options) if step.p is None else list(map(float, step.p)))
 
 
 def _flip(step: Any, form: Form) -> Lowered:
@@ -274,6 +300,13 @@ def _random_resized_crop(step: Any, form: Form) -> Lowered:
     return [ops.Resize(form, after, filter_of(step, form), _range(step.scale), _range(step.ratio))], after
 
 
+def _timm_resized_crop(step: Any, form: Form) -> Lowered:
+    _need(form.kind == "pil" and min(step.scale) >= 0 and min(step.ratio) > 0, form)
+    after, boxes = _sized(form, *step.size), (_range(step.scale), _range(step.ratio))
+    options = [ops.Resize(form, after, Filter(mode, True, "pil"), *boxes) for mode in _modes(step)]
+    return _one_of(form, [([option], after) for option in options], [1] * len(options))
+
+
 def _warp(step: Any, form: Form, degrees: Range, **more: Any) -> Lowered:
     _need_image(form)
     _, height, width = form.chw
@@ -321,6 +354,41 @@ def _color_jitter(step: Any, form: Form) -> Lowered:
     return [ops.Jitter(form, form, ranges, is_v2(step))] if any(ranges) else [], form
 
 
+def _augmented(form: Form, policy: edits.Policy, fill: Any) -> Lowered:
+    _need(form.dtype == torch.uint8, form)
+    # On tensors, interpolation fades the image's edge into the fill. PIL cuts it sharply.
+    _need(form.kind == "pil" or policy.filters == (edits.NEAREST,), form)
+    _need(max(form.shape) <= edits.LARGEST_SIDE, form)
+    op = edits.Augment(form, form, policy, _pixel(0 if fill is None else fill, form))
+    return [op] if policy.turns > 0 else [], form
+
+
+def _single_edit(step: Any, form: Form) -> Lowered:
+    _need_colour(form)
+    return _augmented(form, policies.policy_of(step, form), None)
+
+
+def _policy(step: Any, form: Form) -> Lowered:
+    _need_colour(form)
+    policy = replace(policies.policy_of(step, form), filters=(MODES.index(_mode(step)),))
+    return _augmented(form, policy, _fill(step, form))
+
+
+def _timm_policy(step: Any, form: Form) -> Lowered:
+    _need(form.kind == "pil" and form.shape[0] == 3, form)
+    return _augmented(form, *timm_policies.policy_of(step, form))
+
+
+def _gaussian_blur(step: Any, form: Form) -> Lowered:
+    _need_image(form)
+    across, down = map(operator.index, step.kernel_size)
+    _need(
+        across % 2 and down % 2 and 0 <= across // 2 < form.shape[2] and 0 <= down // 2 < form.shape[1], form
+    )
+    _need(min(step.sigma) > 0 and form.dtype != torch.float64, form)
+    return [ops.Blur(form, form, (across, down), _range(step.sigma))], form
+
+
 def _gray(step: Any, form: Form, channels: int) -> Lowered:
     _need_colour(form)
     _need(channels in (1, 3), form)
@@ -348,6 +416,17 @@ def _random_erasing(step: Any, form: Form) -> Lowered:
     return [ops.Erase(form, form, float(step.p), _range(step.scale), _range(step.ratio), value)], form
 
 
+def _timm_erasing(step: Any, form: Form) -> Lowered:
+    _need_image(form)
+    _need(
+        form.dtype.is_floating_point and not step.rand_color and step.min_count == step.max_count == 1, form
+    )
+    _need(not step.per_pixel or torch.device(step.device).type == "cpu", form)
+    low, high = map(math.exp, step.log_aspect_ratio)
+    areas, value = _range((step.min_area, step.max_area)), None if step.per_pixel else _pixel(0, form)
+    return [ops.Erase(form, form, float(step.probability), areas, _range((low, high)), value)], form
+
+
 def _normalize(step: Any, form: Form) -> Lowered:
     _need(len(form.shape) == 3 and all(form.shape) and form.dtype.is_floating_point, form)
     std = _per_channel(step.std, form)
@@ -361,7 +440,7 @@ def _relabelled(form: Form, kind: Kind) -> Lowered:
 
 def _to_tensor(step: Any, form: Form) -> Lowered:
     if form.kind in ("tensor", "image"):
-        _need(is_v2(step), form)
+        _need(is_v2(step) or type(step).__name__ == "MaybeToTensor", form)
         return [], form
     _need(len(form.shape) == 3, form)
     if form.dtype != torch.uint8:
@@ -410,6 +489,7 @@ _RULES: dict[str | None, Callable[[Any, Form], Lowered]] = {
     "CenterCrop": _center_crop,
     "ColorJitter": _color_jitter,
     "ConvertImageDtype": _to_dtype,
+    "GaussianBlur": _gaussian_blur,
     "Grayscale": _grayscale,
     "Identity": lambda step, form: ([], form),
     "Normalize": _normalize,
@@ -417,6 +497,7 @@ _RULES: dict[str | None, Callable[[Any, Form], Lowered]] = {
     "Pad": _pad,
     "RandomAffine": _random_affine,
     "RandomApply": _random_apply,
+    "RandomChoice": _random_choice,
     "RandomCrop": _random_crop,
     "RandomErasing": _random_erasing,
     "RandomGrayscale": _random_grayscale,
@@ -430,4 +511,12 @@ _RULES: dict[str | None, Callable[[Any, Form], Lowered]] = {
     "ToPILImage": _to_pil_image,
     "ToPureTensor": lambda step, form: _relabelled(form, "tensor" if form.kind == "image" else form.kind),
     "ToTensor": _to_tensor,
+    **dict.fromkeys(_POLICIES, _policy),
+    **dict.fromkeys(policies.SINGLE_EDITS, _single_edit),
+    "timm.AutoAugment": _timm_policy,
+    "timm.MaybePILToTensor": _pil_to_tensor,
+    "timm.MaybeToTensor": _to_tensor,
+    "timm.RandAugment": _timm_policy,
+    "timm.RandomErasing": _timm_erasing,
+    "timm.RandomResizedCropAndInterpolation": _timm_resized_crop,
 }

@@ -7,7 +7,7 @@ Drawing is apart from applying. An operation draws `width` numbers for each samp
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -20,6 +20,7 @@ Range = tuple[float, float]
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 SKIP = -1
+_NEGLIGIBLE = 1e-12  # weights below this are slow to multiply by, and add nothing
 ATTEMPTS = 10  # at a random box that fits, as in torchvision
 
 
@@ -45,6 +46,9 @@ class Op:
         return sampled
 
 
+_Op = TypeVar("_Op", bound=Op)
+
+
 def draw(ops: Sequence[Op], rng: np.random.Generator, count: int) -> Numbers:
     """The parameters of all these operations, side by side."""
     params = np.empty((count, sum(op.width for op in ops)), np.float32)
@@ -54,7 +58,7 @@ def draw(ops: Sequence[Op], rng: np.random.Generator, count: int) -> Numbers:
     return params
 
 
-def with_offsets(ops: Sequence[Op], start: int = 0) -> Iterator[tuple[Op, int]]:
+def with_offsets(ops: Sequence[_Op], start: int = 0) -> Iterator[tuple[_Op, int]]:
     for op in ops:
         yield op, start
         start += op.width
@@ -73,6 +77,24 @@ class Maybe(Op):
 
     def sample(self, rng: np.random.Generator, count: int) -> Numbers:
         return np.column_stack([rng.random(count) < self.p, draw(self.ops, rng, count)])
+
+
+@dataclass(frozen=True)
+class OneOf(Op):
+    """Applies one of `options` to each sample. Their `p`s add up to 1, and their parameters are its own."""
+
+    options: tuple[Maybe, ...]
+
+    @property
+    def width(self) -> int:
+        return sum(option.width for option in self.options)
+
+    def sample(self, rng: np.random.Generator, count: int) -> Numbers:
+        params = draw(self.options, rng, count)
+        chosen = rng.choice(len(self.options), count, p=[option.p for option in self.options])
+        for at, (_, start) in enumerate(with_offsets(self.options)):
+            params[:, start] = chosen == at
+        return params
 
 
 @dataclass(frozen=True)
@@ -230,6 +252,26 @@ class Jitter(Op):
         factors = np.take_along_axis(sampled[:, 4:], order, 1)
         turns[np.arange(count)[:, None], turn] = np.stack([order, factors], axis=2)
         return turns.reshape(count, -1)
+
+
+@dataclass(frozen=True)
+class Blur(Op):
+    """Sampled: the Gaussian's sigma. Encoded: the weights across, then those down."""
+
+    taps: tuple[int, int]  # across and down
+    sigma: Range
+
+    @property
+    def width(self) -> int:
+        return sum(self.taps)
+
+    def sample(self, rng: np.random.Generator, count: int) -> Numbers:
+        return _uniform(rng, self.sigma, (count, 1))
+
+    def encode(self, sampled: Numbers) -> Numbers:
+        curves = [np.exp(-0.5 * ((np.arange(taps) - taps // 2) / sampled) ** 2) for taps in self.taps]
+        weights = np.hstack([curve / curve.sum(1, keepdims=True) for curve in curves])
+        return np.where(weights < _NEGLIGIBLE, 0, weights)
 
 
 @dataclass(frozen=True)

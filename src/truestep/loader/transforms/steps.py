@@ -4,7 +4,11 @@ from typing import Any
 
 import torch
 
+from truestep.loader.sources.originals import is_original
+
 _CONTAINER = "Compose"
+_LIBRARIES = {"torchvision.transforms.": "", "timm.data.": "timm."}
+_METHODS = "__call__", "forward", "get_params", "make_params", "_get_params", "transform", "_transform"
 
 
 def steps_of(transform: Any) -> list[Any]:
@@ -19,11 +23,15 @@ def steps_of(transform: Any) -> list[Any]:
 
 
 def stock_name(step: Any) -> str | None:
-    """The step's class name, if it is exactly one of torchvision's: a subclass could do anything."""
+    """The step's class name, if it is exactly one of torchvision's or timm's: a subclass could do anything.
+
+    timm's names begin with "timm.".
+    """
     cls = type(step)
-    if cls.__module__.startswith("torchvision.transforms.") and not _customised(step):
-        return cls.__name__
-    return None
+    library = next((name for name in _LIBRARIES if cls.__module__.startswith(name)), None)
+    if library is None or _customised(step) or _patched(cls):
+        return None
+    return _LIBRARIES[library] + cls.__name__
 
 
 def is_v2(step: Any) -> bool:
@@ -44,6 +52,14 @@ def apply_steps(steps: list[Any], value: Any) -> Any:
     for step in steps:
         value = step(value)
     return value
+
+
+def _patched(cls: type) -> bool:
+    methods = (getattr(cls, name) for name in _METHODS if any(name in vars(base) for base in cls.__mro__))
+    return not all(
+        any(is_original(method, library) for library in ("torch", "torchvision", "timm"))
+        for method in methods
+    )
 
 
 def _customised(step: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from truestep.loader.device import upload
-from truestep.loader.transforms import ops, resampling
+from truestep.loader.transforms import edits, ops, resampling, torch_edits
 from truestep.loader.transforms.ops import Numbers, Op
 
 # Takes images (N, C, H, W) that it must not change, and its operation's parameters (N, width).
@@ -62,6 +62,20 @@ class TorchPath:
     def _maybe(self, op: ops.Maybe) -> Apply:
         inner = self._chain(op.ops)
         return lambda x, p: torch.where(_each(p[:, 0] != 0, x), inner(x, p[:, 1:]).view_as(x), x)
+
+    def _oneof(self, op: ops.OneOf) -> Apply:
+        shape = -1, *op.after.shape
+        options = [(self._chain(option.ops), start) for option, start in ops.with_offsets(op.options)]
+
+        def one_of(x: Tensor, p: Tensor) -> Tensor:
+            chosen = None
+            for apply, start in options:
+                made = apply(x, p[:, start + 1 :]).reshape(shape)
+                chosen = made if chosen is None else torch.where(_each(p[:, start] != 0, made), made, chosen)
+            assert chosen is not None
+            return chosen
+
+        return one_of
 
     def _flip(self, op: ops.Flip) -> Apply:
         return lambda x, p: x.flip(3 if op.horizontal else 2)
@@ -180,11 +194,35 @@ class TorchPath:
 
         return jitter
 
+    def _augment(self, op: edits.Augment) -> Apply:
+        fill = self._channels(op.fill, torch.uint8)
+
+        def augment(x: Tensor, p: Tensor) -> Tensor:
+            for turn in p.split(edits.TURN, 1):
+                x = torch_edits.apply_turn(x, turn, op.policy, fill)
+            return x
+
+        return augment
+
+    def _blur(self, op: ops.Blur) -> Apply:
+        """Sums shifted copies, since a convolution may run at reduced precision on a GPU."""
+        across, down = op.taps
+
+        def blur(x: Tensor, p: Tensor) -> Tensor:
+            image = functional.pad(x.to(_real(x.dtype)), [across // 2] * 2 + [down // 2] * 2, "reflect")
+            for dim, weights in zip((3, 2), p.to(image.dtype).split(op.taps, 1), strict=True):
+                total = torch.zeros_like(image.narrow(dim, 0, x.shape[dim]))
+                for tap, weight in enumerate(weights.unbind(1)):
+                    total.addcmul_(image.narrow(dim, tap, x.shape[dim]), _each(weight, x))
+                image = total
+            return image if x.is_floating_point() else image.round_().to(x.dtype)
+
+        return blur
+
     def _gray(self, op: ops.Gray) -> Apply:
         def gray(x: Tensor, p: Tensor) -> Tensor:
-            if op.style == "pil" and x.shape[1] == 3:
-                red, green, blue = x.int().split(1, 1)
-                luminance = (red * 19595).add_(green, alpha=38470).add_(blue, alpha=7471).add_(1 << 15) >> 16
+            if op.style == "pil":
+                luminance = torch_edits.pil_gray(x)
             else:
                 luminance = _luminance(x.to(_real(x.dtype)), op.style == "v2")
             return torch.cat([luminance.to(x.dtype)] * op.after.shape[0], 1)
