@@ -134,7 +134,10 @@ class Maker:
             return feeds.DeviceFeed(data, field.pipeline, rng, indices)
 
         return [
-            [make(part.fields[at], at, owner) for owner, part in enumerate(plan.parts)]
+            [
+                make(part.fields[at], part.fields.index(part.fields[at].leader or part.fields[at]), owner)
+                for owner, part in enumerate(plan.parts)
+            ]
             for at in range(len(self._in_sequence))
         ]
 

@@ -65,7 +65,10 @@ class CachedSamples(Dataset[Any]):
         assert plan.source
         # The user's datasets are left behind, so that workers are not sent them as well.
         self._source = plan.source.without_leaves()
-        self._parts = [(part.table.layout, [(f.column, f.steps) for f in part.fields]) for part in plan.parts]
+        self._parts = [
+            (part.table.layout, [(f.column, [] if f.leader else f.steps) for f in part.fields])
+            for part in plan.parts
+        ]
         self._added = steps_of(plan.options.transform)
 
     def __len__(self) -> int:

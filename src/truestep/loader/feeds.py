@@ -100,9 +100,11 @@ class DeviceFeed:
         self._indices = indices
 
     def start(self, rows: Rows) -> Pending:
+        params = self._draws.take(len(rows))  # now, so that a mask keeps step with its image after an error
+
         def finish() -> Values:
             picked = self._data.index_select(0, self._indices.of(rows, self._data.device))
-            return self._pipeline.finish(picked, self._draws.take(len(rows)))
+            return self._pipeline.finish(picked, params)
 
         return finish
 
@@ -135,6 +137,7 @@ class StreamFeed:
 
     def start(self, rows: Rows) -> Pending:
         sent: list[Any] = []
+        params = self._draws.take(len(rows))
         job = self._pool.submit([lambda: sent.extend(self._send(rows))])
 
         def finish() -> Values:
@@ -144,7 +147,7 @@ class StreamFeed:
                 consumer = torch.cuda.current_stream(self._device)
                 consumer.wait_event(arrived)
                 picked.record_stream(consumer)
-            return self._pipeline.finish(picked.permute(self._restore), self._draws.take(len(rows)))
+            return self._pipeline.finish(picked.permute(self._restore), params)
 
         return finish
 

@@ -29,12 +29,16 @@ class Field:
     column: Column
     steps: list[Any]
     targets: bool = False
+    # For a mask: the field of its image, whose steps and draws it shares.
+    leader: "Field | None" = None
 
     @cached_property
     def pipeline(self) -> Pipeline | None:
         """None unless every step is batched."""
         if not isinstance(self.column, Dense):
             return None
+        if self.leader:
+            return self.leader.pipeline and self.leader.pipeline.for_mask(self.steps, self.column.form)
         pipeline = Pipeline(self.steps, self.column.form)
         return pipeline if pipeline.covers == len(self.steps) else None
 
@@ -72,6 +76,10 @@ class Part:
             fields[0].column = Dense(first.data, "tensor" if as_tensor else "array")
         if table.target_transform is not None:
             fields[1] = Field(table.columns[1], steps_of(table.target_transform), targets=True)
+        for at, each in enumerate(fields):
+            if at and _is_mask(each.column) and steps and table.transform is None and not each.steps:
+                follower = Field(each.column, steps, leader=fields[0])
+                fields[at] = follower if follower.pipeline else each
         return cls(table, fields)
 
     @property
@@ -87,8 +95,9 @@ class Part:
 
     @property
     def annotated(self) -> bool:
-        columns = [each.column for each in self.fields[1:]]
-        return any(
+        """Whether it has masks or boxes that are not batched with their images."""
+        columns = [each.column for each in self.fields[1:] if not each.leader]
+        return any(map(_is_mask, columns)) or any(
             isinstance(column, Loose) and any(map(is_annotation, column.items[:1])) for column in columns
         )
 
@@ -105,6 +114,10 @@ class Part:
             for step, why in zip(each.steps, each.obstacles, strict=True):
                 if why:
                     yield f"target_transform ({name_of(step)})" if each.targets else f"{name_of(step)} {why}"
+
+
+def _is_mask(column: Column) -> bool:
+    return isinstance(column, Dense) and column.kind == "mask"
 
 
 @dataclass

@@ -165,6 +165,8 @@ class Program:
             case ops.Maybe():
                 with self._gate(offset):
                     self._add_all(op.ops, offset + 1)
+            case ops.Idle():
+                pass
             case ops.OneOf():
                 self._add_all(op.options, offset)
             case edits.Augment():

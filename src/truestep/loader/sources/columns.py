@@ -14,8 +14,8 @@ import torch
 
 Rows = npt.NDArray[np.int64]
 
-# What a transform would be handed: "image" is torchvision's tv_tensors.Image, and "number" a Python number.
-Kind = Literal["tensor", "image", "array", "pil", "number"]
+# What a transform would be handed: "image" and "mask" are torchvision's tv_tensors, "number" is Python's.
+Kind = Literal["tensor", "image", "mask", "array", "pil", "number"]
 
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
 
@@ -172,6 +172,8 @@ def pixels(value: Any) -> tuple[torch.Tensor, Kind] | None:
         return torch.from_numpy(np.atleast_3d(np.array(value))).permute(2, 0, 1), "pil"
     if is_tv_image(type(value)):
         return value.as_subclass(torch.Tensor), "image"
+    if type(value) is getattr(sys.modules.get("torchvision.tv_tensors"), "Mask", None):
+        return value.as_subclass(torch.Tensor), "mask"
     try:
         return as_tensor(value), "array" if isinstance(value, np.ndarray) else "tensor"
     except Unsupported:
@@ -203,8 +205,8 @@ def unstack(data: torch.Tensor, kind: Kind) -> list[Any]:
 
         images = data.permute(0, 2, 3, 1).squeeze(3).contiguous().numpy()
         return [Image.fromarray(image) for image in images]
-    if kind == "image":
+    if kind in ("image", "mask"):
         from torchvision import tv_tensors
 
-        return [tv_tensors.Image(image) for image in data.unbind()]
+        return list(map(tv_tensors.Image if kind == "image" else tv_tensors.Mask, data.unbind()))
     return list(data.unbind())

@@ -12,6 +12,7 @@ import torch
 from truestep.loader.sources.columns import Dense, Form, Unsupported, stack, unstack
 from truestep.loader.transforms import ops
 from truestep.loader.transforms.lowering import channels_first, check_options, lower
+from truestep.loader.transforms.masks import lower_for_mask
 from truestep.loader.transforms.ops import Numbers, Op
 from truestep.loader.transforms.torch_path import TorchPath
 
@@ -40,6 +41,18 @@ class Pipeline:
         if not self.covers:
             self._arrays, self.before, self.after = False, form, form
         self._torch_paths: dict[tuple[int, torch.device], TorchPath] = {}
+
+    def for_mask(self, steps: Sequence[Any], mask: Form) -> "Pipeline | None":
+        """What the same steps do to the image's mask, given a generator in the same state."""
+        flat = len(mask.shape) == 2
+        found = Pipeline([], replace(mask, shape=mask.chw) if flat else mask)
+        try:
+            found.ops, after = lower_for_mask(steps, self.before, found.before)
+        except Unsupported:
+            return None
+        found._arrays, found.covers = flat, len(steps)
+        found.after = replace(after, shape=after.shape[1:]) if flat else after
+        return found
 
     @property
     def random(self) -> bool:

@@ -35,6 +35,8 @@ def lower(step: Any, form: Form) -> Lowered:
     name = stock_name(step)
     if form.kind == "number" or (form.kind == "array" and name not in _FROM_ARRAYS):
         raise Unsupported("takes tensors or PIL images; put ToImage or ToTensor before it")
+    if form.kind == "mask":
+        raise Unsupported("is given a mask with no image")
     if form.kind == "image" and not is_v2(step):
         form = replace(form, kind="tensor")  # only v2 keeps the wrapper
     try:

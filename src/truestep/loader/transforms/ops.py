@@ -98,6 +98,20 @@ class OneOf(Op):
 
 
 @dataclass(frozen=True)
+class Idle(Op):
+    """Draws as `twin` does, and changes nothing."""
+
+    twin: Op
+
+    @property
+    def width(self) -> int:
+        return self.twin.width
+
+    def sample(self, rng: np.random.Generator, count: int) -> Numbers:
+        return self.twin.encode(self.twin.sample(rng, count))
+
+
+@dataclass(frozen=True)
 class Flip(Op):
     horizontal: bool
 

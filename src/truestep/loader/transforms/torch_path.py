@@ -77,6 +77,9 @@ class TorchPath:
 
         return one_of
 
+    def _idle(self, op: ops.Idle) -> Apply:
+        return lambda x, p: x
+
     def _flip(self, op: ops.Flip) -> Apply:
         return lambda x, p: x.flip(3 if op.horizontal else 2)
 
@@ -108,6 +111,8 @@ class TorchPath:
         return crop
 
     def _resize(self, op: ops.Resize) -> Apply:
+        if op.filter.mode.startswith("nearest"):
+            return self._resize_nearest(op)
         across, down = self._resize_axis(op, 3), self._resize_axis(op, 2)
 
         (_, height, width), (_, new_height, new_width) = op.before.chw, op.after.chw
@@ -122,6 +127,25 @@ class TorchPath:
                 down_first = boxes[:, 2] - new_height > (2 * (boxes[:, 3] - new_width)).clamp_(min=0)
                 return torch.where(_each(down_first, x), across(down(x, boxes), boxes), resized)
             return resized if x.is_floating_point() else resized.round_().clamp_(0, 255).to(x.dtype)
+
+        return resize
+
+    def _resize_nearest(self, op: ops.Resize) -> Apply:
+        """Only picks pixels, so it suits any dtype."""
+        tables = [
+            self._constant(
+                resampling.taps(op.filter, 1 if op.scale else size, size, new).index[..., 0], torch.int64
+            )
+            for size, new in zip(op.before.shape[1:], op.after.shape[1:], strict=True)
+        ]
+
+        def resize(x: Tensor, p: Tensor) -> Tensor:
+            rows, columns = tables
+            if op.scale:
+                top, left, tall, wide = p.long().unbind(1)
+                rows, columns = rows[tall - 1] + top[:, None], columns[wide - 1] + left[:, None]
+            offsets = (rows[:, :, None] * x.shape[3] + columns[:, None]).flatten(1)[:, None]
+            return x.flatten(2).gather(2, offsets.expand(*x.shape[:2], -1)).view(-1, *op.after.shape)
 
         return resize
 
