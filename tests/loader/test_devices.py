@@ -39,6 +39,12 @@ PIPELINES = {
         v2.RandomErasing(),
         v1.PILToTensor(),
     ],
+    "policies": [
+        v1.RandomChoice([v1.RandAugment(), v1.AutoAugment(interpolation=v1.InterpolationMode.BICUBIC)]),
+        v1.GaussianBlur(3),
+        v1.Resize(7, v1.InterpolationMode.NEAREST),
+        v1.ToTensor(),
+    ],
     "on floats": [
         v2.ToImage(),
         v2.ToDtype(torch.float32, scale=True),

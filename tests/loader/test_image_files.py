@@ -149,6 +149,12 @@ def test_a_seed_fixes_the_crops_on_any_number_of_threads(mixed):
     assert_same(epochs(Loader(dataset, 31, cache=True)), found)
 
 
+def test_fixed_transforms_leave_the_global_generator_alone(mixed):
+    loader, state = Loader(ImageFolder(mixed, CENTRE), 8, generator=torch.Generator()), torch.get_rng_state()
+    list(loader)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_images_of_one_size_need_no_resizing(tmp_path):
     steps = v1.Compose([v1.RandomHorizontalFlip(1), v1.Pad(2), v1.ToTensor()])
     dataset = ImageFolder(write(tmp_path, [(12, 17)] * 15), steps)

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -125,12 +125,14 @@ class KernelFeed:
         self._buffers = Buffers(pinned=pinned)
 
     def start(self, rows: Rows) -> Callable[[], Values]:
-        count, rng, own = len(rows), self._rng(), self._sizing.op.width
+        count, own = len(rows), self._sizing.op.width
+        # Making the loader's generator may draw from torch's, which fixed transforms leave alone.
+        rng = self._rng() if self._sizing.random or self._batched.random else np.random.default_rng(0)
         params = np.hstack([np.empty((count, own), np.float32), ops.draw(self._batched.ops, rng, count)])
         out = self._buffers.take((count, *self._form.shape), self._form.dtype)
         column, addresses = self._plan.column.take(rows.tolist()), np.zeros(count, np.int64)
         fill, starts = partial(self._fill, column, addresses, params, out), range(0, count, _IMAGES_IN_A_TASK)
-        spare, *seeds = rng.integers(1 << 62, size=len(starts) + 1).tolist()
+        seeds = rng.integers(1 << 62, size=len(starts)).tolist()
         misfits: list[int] = []
         job = self._pool.submit([partial(fill, misfits, *task) for task in zip(starts, seeds, strict=True)])
 
@@ -138,8 +140,7 @@ class KernelFeed:
             self._pool.wait(job)
             if misfits:
                 # torchvision gives its own result for these images, or its own error.
-                fresh = cache(partial(np.random.default_rng, spare))
-                return PillowFeed(self._plan.column, self._plan.steps, fresh, self._pool).start(rows)()
+                return PillowFeed(self._plan.column, self._plan.steps, self._rng, self._pool).start(rows)()
             images = out if self._device is None else devices.upload(out, self._device)
             return self._finish(self._batched.finish(images, params[:, own:], self._done), column)
 

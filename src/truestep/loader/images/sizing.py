@@ -59,6 +59,10 @@ class Sizing:
     filters: tuple[Filter, ...] = (Filter("nearest", True, "pil"),)  # each image has one of these
 
     @property
+    def random(self) -> bool:
+        return any(getattr(move, "func", None) in (_flip, _random_box, _random_crop) for move in self.moves)
+
+    @property
     def op(self) -> ops.Fit:
         arithmetic: Literal["pil", "uint8"] = "pil" if self.filters[0].arithmetic == "pil" else "uint8"
         return ops.Fit(self.after, self.after, arithmetic)
