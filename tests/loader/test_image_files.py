@@ -69,7 +69,8 @@ def run(column, steps, rows=None):
     plan, rng = ImagePipeline(column, steps), np.random.default_rng(0)
     assert not any(plan.obstacles)
     rows = np.arange(len(column)) if rows is None else rows
-    return plan.feed(lambda: rng, ThreadPool(1), pinned=False, device=None).start(rows)()
+    values = plan.feed(lambda: rng, ThreadPool(1), pinned=False, device=None).start(rows)()
+    return getattr(values, "data", values)
 
 
 @pytest.mark.parametrize("cache", [False, True])

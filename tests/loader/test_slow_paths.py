@@ -16,9 +16,9 @@ from truestep import Loader
 ROWS = torch.arange(36.0).view(12, 3)
 
 
-class Doubled(TensorDataset):
+class Unusual(TensorDataset):
     def __getitem__(self, index):
-        return self.tensors[0][index] * 2
+        return self.tensors[0][index].sinh()
 
 
 class InBulk(TensorDataset):
@@ -28,7 +28,7 @@ class InBulk(TensorDataset):
 
 class Relabelled(datasets.CIFAR10):
     def __getitem__(self, index):
-        return super().__getitem__(index)[0], -index
+        return super().__getitem__(index)[0], hash(index)
 
 
 class Stream(IterableDataset):
@@ -56,12 +56,15 @@ def longest(samples):
 
 
 CASES = {
-    "Doubled overrides __getitem__": lambda: (Subset(Doubled(ROWS), [3, 1, 2]), {}),
-    "InBulk overrides": lambda: (InBulk(ROWS), {}),
-    "Relabelled overrides": lambda: (cifar(v1.ToTensor(), cls=Relabelled), {}),
+    "Unusual.__getitem__ cannot be batched at test_slow_paths.py.*Tensor.sinh": lambda: (
+        Subset(Unusual(ROWS), [3, 1, 2]),
+        {},
+    ),
+    "InBulk.*has a __getitems__": lambda: (InBulk(ROWS), {}),
+    "Relabelled.*it calls hash": lambda: (cifar(v1.ToTensor(), cls=Relabelled), {}),
     "list has its own __getitem__.*cache=True": lambda: (list(ROWS), {}),
     "Stream is an IterableDataset": lambda: (Stream(), {"shuffle": False}),
-    r"collate_fn \(longest\)": lambda: (ROWS, {"collate_fn": longest}),
+    r"collate_fn \(longest\)": lambda: (ROWS, {"collate_fn": longest, "num_workers": 1}),
     "batch_size=None": lambda: (
         TensorDataset(ROWS),
         {"batch_size": None, "shuffle": False, "sampler": BatchSampler(range(12), 5, False)},
@@ -192,7 +195,7 @@ def test_explain_shows_each_step_and_how_it_runs():
     mixed = Loader(around(v1.Lambda(abs)), 4).explain()
     assert "Lambda: per sample" in mixed
     assert "Normalize: batched" in mixed
-    assert "DataLoader, because:\n  Doubled overrides __getitem__" in Loader(Doubled(ROWS)).explain()
+    assert "DataLoader, because:\n  Unusual.__getitem__" in Loader(Unusual(ROWS)).explain()
 
 
 @pytest.mark.parametrize("container", [np.array, list])

@@ -16,8 +16,12 @@ from truestep.loader import device as devices
 from truestep.loader import feeds
 from truestep.loader.feeds import Feed, Values
 from truestep.loader.order import OddBatch, Order, Run
-from truestep.loader.plan import Field, Plan
+from truestep.loader.parts import ColumnsFeed, PartFeed, TraceFeed, start_merged
+from truestep.loader.plan import Field, Part, Plan
+from truestep.loader.sources.columns import Dense
 from truestep.loader.threads import ThreadPool, thread_count
+from truestep.loader.tracing.graph import Deviation
+from truestep.loader.watch import Watch
 
 # Small batches are made many at a time, since most of their cost is per call.
 _RUN_BYTES_ON_HOST, _RUN_BYTES_ON_DEVICE = 2 << 20, 8 << 20
@@ -74,10 +78,14 @@ class Maker:
         epoch: int,
         num_workers: int,
         pinned: bool,
-        fetch_odd: Callable[[Any], Any],
+        fetch: Callable[[Any], Any],
+        watch: Watch | None,
     ) -> None:
+        """`fetch` makes a batch as DataLoader would. `watch` says when a traced dataset needs that."""
         assert plan.source
-        self._source, self._layout, self._fetch_odd = plan.source, plan.parts[0].table.layout, fetch_odd
+        self._source, self._layout, self._fetch = plan.source, plan.parts[0].table.layout, fetch
+        self._watch, self._collate_fn = watch, plan.collate_fn
+        self._whole_samples = any(part.trace and part.trace.rest for part in plan.parts)
         self._device = None if plan.device is None else devices.current(plan.device)
         self._pinned = pinned and torch.cuda.is_available() and self._device in (None, torch.device("cpu"))
         self._in_sequence = [in_sequence for _, in_sequence in self._layout.places()]
@@ -103,43 +111,47 @@ class Maker:
         self._runs, self._feeds = iter(()), []
         self._started.clear()
 
-    def _make_feeds(self, plan: Plan, residents: devices.Residents) -> list[list[Feed]]:
-        """For each field, a feed for each part of the dataset."""
+    def _make_feeds(self, plan: Plan, residents: devices.Residents) -> list[PartFeed]:
         stored = plan.stored()
-        placed: dict[Field, torch.Tensor | None] = dict(stored)
-        if self._device is not None and self._device.type != "cpu":
-            copies = residents.place(list(stored.values()), self._device, plan.options.device_memory)
+        placed: dict[Field, torch.Tensor | None] = {}
+        # A collate_fn is given the samples where the dataset has them.
+        device, pinned = (None, False) if plan.collate_fn else (self._device, self._pinned)
+        if device is not None and device.type != "cpu":
+            copies = residents.place(list(stored.values()), device, plan.options.device_memory)
             placed.update(zip(stored, copies, strict=True))
         threads = self._pool.threads
         pieces = 1 if self._depth >= threads else threads
-        indices, seeds = feeds.DeviceIndices(), self._seeds
+        indices, seed, seeds = feeds.DeviceIndices(), self._seed, self._seeds
 
-        seed = self._seed
+        def generator(*place: int) -> feeds.Rng:
+            return cache(lambda: np.random.default_rng([seed(), *seeds, *place]))
 
-        def make(field: Field, *place: int) -> Feed:
-            rng = cache(lambda: np.random.default_rng([seed(), *seeds, *place]))
+        def make(field: Field, rng: feeds.Rng) -> Feed:
+            pin = pinned and field.final
             if field.images:
-                return field.images.feed(rng, self._pool, pinned=self._pinned, device=self._device)
+                return field.images.feed(rng, self._pool, pinned=pin, device=device if field.final else None)
             if field.pipeline is None:
                 return feeds.SampleFeed(field.column, field.steps, rng)
-            data = placed[field]
-            if data is None and stored[field].device.type == "cpu":
-                assert self._device
-                return feeds.StreamFeed(stored[field], field.pipeline, rng, self._pool, self._device)
-            data = stored[field] if data is None else data
+            assert isinstance(field.column, Dense)
+            data = placed.get(field, field.column.data)
+            if data is None and field.column.data.device.type == "cpu":
+                assert device
+                return feeds.StreamFeed(field.column.data, field.pipeline, rng, self._pool, device)
+            data = field.column.data if data is None else data
             if data.device.type == "cpu":
-                return feeds.HostFeed(
-                    data, field.pipeline, rng, self._pool, pieces=pieces, pinned=self._pinned
-                )
+                return feeds.HostFeed(data, field.pipeline, rng, self._pool, pieces=pieces, pinned=pin)
             return feeds.DeviceFeed(data, field.pipeline, rng, indices)
 
-        return [
-            [
-                make(part.fields[at], part.fields.index(part.fields[at].leader or part.fields[at]), owner)
-                for owner, part in enumerate(plan.parts)
+        def make_part(owner: int, part: Part) -> PartFeed:
+            # A mask's generator starts as its image's does.
+            own = [
+                make(each, generator(part.fields.index(each.leader or each), owner)) for each in part.fields
             ]
-            for at in range(len(self._in_sequence))
-        ]
+            if part.trace:
+                return TraceFeed(part, own, bool(plan.collate_fn), generator(len(own), owner))
+            return ColumnsFeed(part, own, bool(plan.collate_fn))
+
+        return [make_part(*pair) for pair in enumerate(plan.parts)]
 
     def _pace(self, plan: Plan, order: Order) -> tuple[int, int]:
         """How many batches make a run, and how many runs are started before they are wanted."""
@@ -148,32 +160,73 @@ class Maker:
         batch_bytes = max(1, order.batch_size * max(part.sample_bytes for part in plan.parts))
         on_host = self._device is None or self._device.type == "cpu"
         fitting = (_RUN_BYTES_ON_HOST if on_host else _RUN_BYTES_ON_DEVICE) // batch_bytes
-        batches = 1 if plan.slow_steps else max(1, min(fitting, _MOST_BATCHES_IN_A_RUN))
+        batches = (
+            1
+            if any(part.waits_for_the_loop for part in plan.parts)
+            else max(1, min(fitting, _MOST_BATCHES_IN_A_RUN))
+        )
         ahead = self._pool.threads * _AHEAD_BYTES_PER_THREAD // (batches * batch_bytes)
         return batches, max(1, min(ahead, self._pool.threads + 1))
 
     def _start(self, run: Run | OddBatch) -> Callable[[], Iterator[Any]]:
         if isinstance(run, OddBatch):
-            return lambda: iter([self._placed(self._fetch_odd(run.keys))])
-        rows, owners = self._source.locate(run.indices)
-        if len(self._seeds) == 1:
-            # Ranks often share a seed. Their shards differ, and so should their random transforms.
-            self._seeds += rows[:1].tolist()
-        if len(rows) == 0:
-            pending = []
-        elif owners is None:
-            pending = [field[0].start(rows) for field in self._feeds]
-        else:
-            pending = [feeds.start_merged(field, rows, owners, self._placed) for field in self._feeds]
+            return lambda: iter([self._fetched(run.keys)])
+        pending = None
+        if len(run.indices) and not (self._watch and self._watch.refuses(run)):
+            rows, owners = self._source.locate(run.indices)
+            if len(self._seeds) == 1:
+                # Ranks often share a seed. Their shards differ, and so should their random transforms.
+                self._seeds += rows[:1].tolist()
+            if owners is None:
+                pending = self._feeds[0].start(rows)
+            else:
+                pending = start_merged(
+                    self._feeds, rows, owners, _unmoved if self._collate_fn else self._placed
+                )
+        return partial(self._finish, run, pending)
 
-        def finish() -> Iterator[Any]:
-            if run.on_arrival:
-                run.on_arrival()
-            fields = zip(pending, self._in_sequence, strict=False)
-            columns = [self._split(values(), run.batch_size, in_sequence) for values, in_sequence in fields]
-            return self._layout.batches(columns) if columns else iter(())
+    def _finish(self, run: Run, pending: Callable[[], list[Values]] | None) -> Iterator[Any]:
+        if run.on_arrival:
+            run.on_arrival()
+        watch, starts = self._watch, range(0, len(run.indices), run.batch_size)
+        if watch is None:
+            return self._batches(pending(), run.batch_size) if pending else iter(())
+        made, failure = None, None
+        try:
+            made = self._batches(pending(), run.batch_size) if pending and watch.holds() else None
+        except Deviation as deviation:
+            watch.note(deviation)
+            failure = deviation.__cause__
 
-        return finish
+        def batch(start: int) -> Any:
+            if made is not None and (start == 0 or watch.holds()):
+                return next(made)
+            try:
+                return self._fetched(watch.keys(run, start))
+            except OSError as error:  # ours names the file
+                raise failure if isinstance(failure, OSError) else error from None
+
+        return map(batch, starts)  # unlike a generator, it goes on after an error
+
+    def _batches(self, fields: list[Values], size: int) -> Iterator[Any]:
+        if self._collate_fn or self._whole_samples:
+            collate, samples = self._collate_fn or default_collate, self._layout.samples(fields)
+            groups = (samples[start : start + size] for start in range(0, len(samples), size))
+            return map(self._placed, map(collate, groups))
+        try:
+            return self._layout.batches(
+                [
+                    self._split(values, size, flag)
+                    for values, flag in zip(fields, self._in_sequence, strict=True)
+                ]
+            )
+        except Exception as error:
+            if self._watch and len(fields[0]) > size:  # it belongs to one batch
+                raise Deviation from error
+            raise
+
+    def _fetched(self, keys: Any) -> Any:
+        return self._placed(self._fetch(keys))
 
     def _split(self, values: Values, size: int, in_sequence: bool) -> Sequence[Any]:
         if isinstance(values, list):
@@ -196,3 +249,7 @@ class Maker:
 
 def _raise(error: Exception) -> Iterator[Any]:
     raise error
+
+
+def _unmoved(values: Any) -> Any:
+    return values

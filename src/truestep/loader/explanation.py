@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from itertools import compress
 from typing import Any
 
-import torch
 from rich.filesize import decimal
 
 from truestep.loader import device as devices
-from truestep.loader.plan import Field, Plan
+from truestep.loader.plan import Field, Part, Plan
 from truestep.loader.sources.columns import Dense
 from truestep.loader.transforms.chain import obstacles
 from truestep.loader.transforms.steps import name_of, steps_of
@@ -54,13 +53,31 @@ def explain(plan: Plan, residents: devices.Residents) -> Explanation:
         ]
         kept = _kept(plan, residents)
         for part in plan.parts:
+            if part.trace:
+                lines += _traced(part, plan, kept)
+                continue
             lines.append(part.table.name)
             for field, (place, _) in zip(part.fields, part.table.layout.places(), strict=True):
-                lines.append(f"  sample{place}: {_field(field, plan.device, field in kept)}")
+                lines.append(f"  sample{place}: {_field(field, plan, field in kept)}")
                 lines += _steps(field.steps, field.obstacles, "    ")
+        if plan.collate_fn:
+            lines.append(f"collate_fn: {name_of(plan.collate_fn)}, on each batch's samples")
     if batch_transform is not None:
         lines.append(f"batch_transform: {name_of(batch_transform)}, on each whole batch")
     return Explanation("\n".join(lines))
+
+
+def _traced(part: Part, plan: Plan, kept: list[Field]) -> Iterator[str]:
+    assert part.trace
+    program = part.trace.program
+    yield f"{part.table.name}, by following its __getitem__"
+    for read, field in zip(program.reads.values(), part.fields, strict=True):
+        yield f"  {read.place} reads {_field(field, plan, field in kept)}"
+        yield from _steps(field.steps, field.obstacles, "    ")
+    for node, cause in program.report():
+        yield f"  {node.place} {node.name}: {f'per sample, since it {cause}' if cause else 'batched'}"
+    if part.trace.stopped:
+        yield f"  The rest runs per sample. {part.trace.stopped}"
 
 
 def _steps(steps: list[Any], causes: list[str | None], indent: str) -> Iterator[str]:
@@ -69,15 +86,15 @@ def _steps(steps: list[Any], causes: list[str | None], indent: str) -> Iterator[
 
 
 def _kept(plan: Plan, residents: devices.Residents) -> list[Field]:
-    if plan.device is None or plan.device.type == "cpu":
+    if plan.device is None or plan.device.type == "cpu" or plan.collate_fn:
         return []
     stored = plan.stored()
     fits = residents.choose(list(stored.values()), devices.current(plan.device), plan.options.device_memory)
     return list(compress(stored, fits))
 
 
-def _field(field: Field, device: torch.device | None, kept: bool) -> str:
-    column = field.column
+def _field(field: Field, plan: Plan, kept: bool) -> str:
+    column, device = field.column, plan.device if field.final and not plan.collate_fn else None
     if field.images:
         return str(field.images)
     if not isinstance(column, Dense):

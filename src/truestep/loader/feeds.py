@@ -10,14 +10,15 @@ import torch
 
 from truestep.loader import device as devices
 from truestep.loader.buffers import Buffers, array_over, tensor_over
-from truestep.loader.sources.columns import Column, Dense, Rows, unstack
+from truestep.loader.sources.columns import Column, Dense, Rows
 from truestep.loader.threads import ThreadPool
 from truestep.loader.transforms import ops
 from truestep.loader.transforms.chain import Chain, Pipeline, no_params
 
 # The field's values for all the rows: stacked, or a list of samples that are yet to be collated.
 Values = torch.Tensor | list[Any]
-Pending = Callable[[], Values]
+# A tensor's values are of the kind that the field's pipeline gives. Other feeds say which, with a Dense.
+Pending = Callable[[], Values | Dense]
 Rng = Callable[[], np.random.Generator]
 
 _DRAWN_TOGETHER = 4096
@@ -168,38 +169,12 @@ class SampleFeed:
     def start(self, rows: Rows) -> Pending:
         return partial(self._make, rows)
 
-    def _make(self, rows: Rows) -> Values:
+    def _make(self, rows: Rows) -> Dense | list[Any]:
         column = self._column
         if isinstance(column, Dense):
             indices = devices.upload(torch.from_numpy(rows), column.data.device)
-            values = self._chain(Dense(column.data[indices], column.kind), self._rng)
-        else:
-            values = self._chain(column.values(rows), self._rng)
-        if isinstance(values, list):
-            return values
-        return unstack(values.data, "pil") if values.kind == "pil" else values.data
-
-
-def start_merged(feeds: list[Feed], rows: Rows, owners: Rows, place: Callable[[Any], Any]) -> Pending:
-    """Make each row with the feed of the dataset that owns it. `place` brings their results to one device."""
-    present = np.flatnonzero(np.bincount(owners)).tolist()
-    if len(present) == 1:
-        return feeds[present[0]].start(rows)
-    places = [np.flatnonzero(owners == owner) for owner in present]
-    pending = [feeds[owner].start(rows[at]) for owner, at in zip(present, places, strict=True)]
-
-    def finish() -> Values:
-        pieces = [place(piece()) for piece in pending]
-        back = np.argsort(np.concatenate(places))
-        tensors = [piece for piece in pieces if isinstance(piece, torch.Tensor)]
-        if len(tensors) == len(pieces) and len({(t.shape[1:], t.dtype, t.device) for t in tensors}) == 1:
-            return torch.cat(tensors).index_select(
-                0, devices.upload(torch.from_numpy(back), tensors[0].device)
-            )
-        samples = [sample for piece in pieces for sample in piece]
-        return [samples[at] for at in back.tolist()]
-
-    return finish
+            return self._chain(Dense(column.data[indices], column.kind), self._rng)
+        return self._chain(column.values(rows), self._rng)
 
 
 def _gatherer(data: torch.Tensor) -> Callable[[Rows, ops.Numbers, torch.Tensor, int, int], None]:

@@ -9,17 +9,18 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from truestep.loader import device as devices
 from truestep.loader import epoch, explanation, frameworks
 from truestep.loader.fallback import CachedSamples, Finishing, TransformThenCollate, finish
 from truestep.loader.options import NAMES, Options, names_taken
 from truestep.loader.order import Order
-from truestep.loader.plan import Plan, check_batchable, make_plan
+from truestep.loader.plan import Memory, Plan, check_batchable, make_plan
 from truestep.loader.sources.cache import Cache
 from truestep.loader.sources.source import leaves_of
 from truestep.loader.transforms.steps import fingerprint
+from truestep.loader.watch import Watch
 
 _T_co = TypeVar("_T_co", covariant=True)
 _TAKES_IN_ORDER = "in_order" in inspect.signature(DataLoader.__init__).parameters  # from torch 2.6
@@ -29,7 +30,7 @@ class _State:
     """What a loader keeps between epochs."""
 
     def __init__(self, cache: Cache | None = None, warned: str | None = None) -> None:
-        self.cache = cache or Cache()
+        self.memory = Memory(cache or Cache())
         self.warned = warned
         self.residents = devices.Residents()
         self.epochs = 0
@@ -102,7 +103,9 @@ class Loader(DataLoader[_T_co]):
         self.in_order = in_order
         self._between_epochs = _State()
         if isinstance(original, Loader):
-            self._between_epochs = _State(original._between_epochs.cache, original._between_epochs.warned)
+            self._between_epochs = _State(
+                original._between_epochs.memory.cache, original._between_epochs.warned
+            )
         newer: dict[str, Any] = {"in_order": in_order} if _TAKES_IN_ORDER else {}
         super().__init__(
             dataset,
@@ -164,7 +167,10 @@ class Loader(DataLoader[_T_co]):
             epoch=state.epochs,
             num_workers=self.num_workers,
             pinned=self.pin_memory,
-            fetch_odd=partial(_fetch, self.dataset, options.transform),
+            fetch=partial(
+                _fetch, self.dataset, TransformThenCollate(options.transform, self._collate_fn, True)
+            ),
+            watch=Watch(plan, self, state.memory) if any(part.trace for part in plan.parts) else None,
         )
         last_step = (
             None if options.batch_transform is None else partial(finish, None, options.batch_transform)
@@ -192,7 +198,7 @@ class Loader(DataLoader[_T_co]):
         )
 
     def _plan(self) -> Plan:
-        return make_plan(self, self._collate_fn, self._options(), self._between_epochs.cache)
+        return make_plan(self, self._collate_fn, self._options(), self._between_epochs.memory)
 
     def _warn(self, plan: Plan) -> None:
         message = explanation.warning(plan)
@@ -225,9 +231,10 @@ class Loader(DataLoader[_T_co]):
         loader = object.__new__(type(self))
         vars(loader).update(vars(self))
         vars(loader).update(vars(plain), collate_fn=self._collate_fn)
-        loader._between_epochs = _State(self._between_epochs.cache, self._between_epochs.warned)
+        loader._between_epochs = _State(self._between_epochs.memory.cache, self._between_epochs.warned)
         return loader
 
 
-def _fetch(dataset: Any, transform: Any, keys: Any) -> Any:
-    return TransformThenCollate(transform, default_collate, True)([dataset[key] for key in keys])
+def _fetch(dataset: Any, collate: Callable[[Any], Any], keys: Any) -> Any:
+    many = getattr(dataset, "__getitems__", None)
+    return collate(many(keys) if many else [dataset[key] for key in keys])

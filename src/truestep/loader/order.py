@@ -22,6 +22,8 @@ class Run(NamedTuple):
     batch_size: int
     # To be called just before the first of them is handed out.
     on_arrival: Callable[[], object] | None = None
+    # The indices as a sampler of the user's gave them.
+    keys: Any = None
 
 
 class OddBatch(NamedTuple):
@@ -121,4 +123,4 @@ def _drawn(sampler: Any) -> tuple[Rows, Callable[[], object] | None]:
 def _single(batch: Iterable[Any]) -> Run | OddBatch:
     keys = list(batch) if isinstance(batch, Iterator) else batch
     indices = as_indices(keys)
-    return OddBatch(keys) if indices is None or not len(indices) else Run(indices, len(indices))
+    return OddBatch(keys) if indices is None or not len(indices) else Run(indices, len(indices), keys=keys)

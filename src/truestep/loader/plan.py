@@ -1,8 +1,9 @@
 """Decide how an epoch's batches are to be made, and say why."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 from truestep.loader.annotations import is_annotation
 from truestep.loader.images import ImageColumn, ImageFiles
 from truestep.loader.images.pipeline import ImagePipeline
+from truestep.loader.keys import leaf_keys, maker_of, sampler_key
 from truestep.loader.options import Options
 from truestep.loader.sources.cache import Cache
 from truestep.loader.sources.columns import Column, Dense, Loose, Unsupported
 from truestep.loader.sources.source import Source, source_of
-from truestep.loader.sources.state import share_state
+from truestep.loader.sources.state import only_seeds, share_state
 from truestep.loader.sources.table import Table, stock_table
+from truestep.loader.tracing.trace import Trace, Tracer
 from truestep.loader.transforms.chain import Pipeline, obstacles
 from truestep.loader.transforms.lowering import takes_array_as_tensor
 from truestep.loader.transforms.steps import name_of, steps_of, stock_name
@@ -31,6 +34,8 @@ class Field:
     targets: bool = False
     # For a mask: the field of its image, whose steps and draws it shares.
     leader: "Field | None" = None
+    # Otherwise a traced method computes more from it, so it stays where the dataset has it.
+    final: bool = True
 
     @cached_property
     def pipeline(self) -> Pipeline | None:
@@ -65,6 +70,24 @@ class Part:
 
     table: Table
     fields: list[Field]
+    # For a dataset whose own __getitem__ was followed. The fields are then what that reads.
+    trace: Trace | None = None
+    tracer: Tracer | None = None
+    fetch: Callable[[int], Any] | None = None
+
+    @classmethod
+    def traced(cls, dataset: Any, key: Any, tracer: Tracer, transform: Any) -> "Part":
+        trace, as_key = tracer.trace(dataset, key, transform), maker_of(key)
+        fields = [
+            Field(
+                read.column,
+                [step.function for step in read.steps],
+                final=not trace.rest and trace.program.is_final(node),
+            )
+            for node, read in trace.program.reads.items()
+        ]
+        table = Table(type(dataset).__name__, trace.layout, [Loose(range(len(dataset)))])
+        return cls(table, fields, trace, tracer, lambda row: dataset[as_key(row)])
 
     @classmethod
     def of(cls, table: Table, transform: Any) -> "Part":
@@ -86,12 +109,20 @@ class Part:
     def sample_bytes(self) -> int:
         pipelines = [field.pipeline for field in self.fields if field.pipeline]
         images = sum(field.images.sample_bytes for field in self.fields if field.images)
-        return images + sum(max(pipeline.before.nbytes, pipeline.after.nbytes) for pipeline in pipelines)
+        read = images + sum(max(pipeline.before.nbytes, pipeline.after.nbytes) for pipeline in pipelines)
+        return max(read, self.trace.program.sample_bytes if self.trace else 0)
 
     @property
     def needs_workers(self) -> bool:
         """Whether the fast path would do on one thread what may be too much for one. Labels are cheap."""
-        return any(self.fields[0].obstacles)
+        return any(self.slow_steps()) if self.trace else any(self.fields[0].obstacles)
+
+    @property
+    def waits_for_the_loop(self) -> bool:
+        """Whether its batches are made one at a time, as code of the user's may be run for them."""
+        if self.trace:
+            return bool(self.trace.rest) or any(node.opaque for node in self.trace.program.outputs)
+        return any(self.slow_steps())
 
     @property
     def annotated(self) -> bool:
@@ -114,6 +145,11 @@ class Part:
             for step, why in zip(each.steps, each.obstacles, strict=True):
                 if why:
                     yield f"target_transform ({name_of(step)})" if each.targets else f"{name_of(step)} {why}"
+        if self.trace:
+            yield from (
+                f"{node.name} at {node.place} {why}" for node, why in self.trace.program.report() if why
+            )
+            yield from [self.trace.stopped] if self.trace.stopped else []
 
 
 def _is_mask(column: Column) -> bool:
@@ -130,6 +166,9 @@ class Plan:
     parts: list[Part] = field(default_factory=list)
     cached: bool = False
     cache_would_help: bool = False
+    # The user's, where the fast path hands it the samples.
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    key: Any = 0  # an index like the sampler's
 
     @property
     def device(self) -> torch.device | None:
@@ -138,7 +177,7 @@ class Plan:
 
     def stored(self) -> dict[Field, torch.Tensor]:
         """The data of the fields that can be made on any device."""
-        batched = [each for part in self.parts for each in part.fields if each.pipeline]
+        batched = [each for part in self.parts for each in part.fields if each.pipeline and each.final]
         return {each: each.column.data for each in batched if isinstance(each.column, Dense)}
 
     @cached_property
@@ -158,42 +197,80 @@ def loader_obstacles(loader: DataLoader[Any], collate_fn: Any) -> list[str]:
     return found
 
 
-def make_plan(loader: DataLoader[Any], collate_fn: Any, options: Options, kept: Cache) -> Plan:
-    plan = Plan(options, loader_obstacles(loader, collate_fn))
-    transform, cache = options.transform, kept if options.cache else None
+@dataclass
+class Memory:
+    """What a loader has learnt of its dataset in earlier epochs."""
+
+    cache: Cache = field(default_factory=Cache)
+    tracers: dict[int, Tracer] = field(default_factory=dict)
+    key: Any = 0  # the last index that a sampler of the user's gave
+
+
+def make_plan(loader: DataLoader[Any], collate_fn: Any, options: Options, memory: Memory) -> Plan:
+    # A collate_fn can be given fetched samples here. But if there are workers, it is theirs to run.
+    collates = (
+        collate_fn is not default_collate and loader.batch_sampler is not None and not loader.num_workers
+    )
+    plan = Plan(options, loader_obstacles(loader, default_collate if collates else collate_fn))
+    plan.collate_fn, plan.key = collate_fn if collates else None, sampler_key(loader, memory.key)
     if isinstance(loader.dataset, IterableDataset):
-        if cache:
+        if options.cache:
             raise TypeError(
                 "cache=True needs a map-style dataset: an IterableDataset has no indices to cache by"
             )
         return plan
     # Samples need not stack if the user's own code puts them together, or keeps like with like.
-    may_differ = bool(plan.obstacles) or loader.batch_size in (None, 1)
+    may_differ = bool(plan.obstacles) or collates or loader.batch_size in (None, 1)
     try:
-        source, tables = source_of(loader.dataset), []
-        for at, leaf in enumerate(source.leaves):
+        source = source_of(loader.dataset)
+        if options.cache:
+            source, parts = _cached_parts(plan, source, memory.cache, may_differ)
+        else:
             plan.cache_would_help = not plan.obstacles
-            table = _stock_or_none(leaf) if cache else stock_table(leaf)
-            if table is None:
-                assert cache
-                rows = source.rows_of(at)
-                table = cache.table(at, leaf, rows, transform, may_differ, whole=bool(plan.obstacles))
-                source, plan.cached = source.renumbered(at, rows), True
-            elif cache and isinstance(table.columns[0], ImageFiles):
-                table, plan.cached = cache.decoded(at, table, source.rows_of(at), transform, may_differ), True
-            tables.append(table)
+            keys = leaf_keys(loader.dataset, plan.key)
+            parts = [
+                _part(plan, loader, leaf, keys[at], memory.tracers.setdefault(at, Tracer()))
+                for at, leaf in enumerate(source.leaves)
+            ]
     except Unsupported as error:
-        if cache:
+        if options.cache:
             raise TypeError(f"cache=True cannot be used: {error}") from None
         plan.obstacles.append(str(error))
         return plan
-    plan.source = source
-    plan.parts = [Part.of(table, transform) for table in tables]
-    _check_rows(plan.source, tables)
-    plan.cache_would_help = False
+    plan.source, plan.parts, plan.cache_would_help = source, parts, False
+    _check_rows(source, [part.table for part in parts])
     if not plan.obstacles:
         plan.obstacles += _obstacles_in_parts(plan, loader.num_workers, may_differ)
     return plan
+
+
+def _part(plan: Plan, loader: DataLoader[Any], leaf: Any, key: Any, tracer: Tracer) -> Part:
+    try:
+        return Part.of(stock_table(leaf), plan.options.transform)
+    except Unsupported as error:
+        if plan.obstacles or not isinstance(getattr(type(leaf), "__getitem__", None), FunctionType):
+            raise
+        if key is None:
+            raise Unsupported(
+                f"{error}, and is given indices that are negative or of several types"
+            ) from None
+        if loader.num_workers and not only_seeds(loader.worker_init_fn):
+            raise Unsupported(f"{error}, which worker_init_fn may prepare for") from None
+    return Part.traced(leaf, key, tracer, plan.options.transform)
+
+
+def _cached_parts(plan: Plan, source: Source, cache: Cache, may_differ: bool) -> tuple[Source, list[Part]]:
+    parts, transform, whole = [], plan.options.transform, bool(plan.obstacles or plan.collate_fn)
+    for at, leaf in enumerate(source.leaves):
+        table = _stock_or_none(leaf)
+        if table is None:
+            rows = source.rows_of(at)
+            table = cache.table(at, leaf, rows, transform, may_differ, whole=whole)
+            source, plan.cached = source.renumbered(at, rows), True
+        elif isinstance(table.columns[0], ImageFiles):
+            table, plan.cached = cache.decoded(at, table, source.rows_of(at), transform, may_differ), True
+        parts.append(Part.of(table, transform))
+    return source, parts
 
 
 def _stock_or_none(dataset: Any) -> Table | None:
@@ -218,10 +295,12 @@ def _check_rows(source: Source, tables: list[Table]) -> None:
 
 def _obstacles_in_parts(plan: Plan, num_workers: int, may_differ: bool) -> list[str]:
     first, *others = plan.parts
+    if others and any(part.trace and part.waits_for_the_loop for part in plan.parts):
+        return plan.slow_steps
     if any(other.table.layout != first.table.layout for other in others):
         return ["the parts of the ConcatDataset nest their fields in different ways"]
     for at, (place, _) in enumerate(first.table.layout.places()):
-        pipelines = [part.fields[at].pipeline for part in plan.parts]
+        pipelines = [part.fields[at].pipeline for part in plan.parts if not part.trace]
         shapes = {pipeline.after.shape for pipeline in pipelines if pipeline}
         if len(shapes) > 1 and not may_differ:
             raise ValueError(
@@ -242,8 +321,10 @@ def _obstacles_in_parts(plan: Plan, num_workers: int, may_differ: bool) -> list[
 
 def check_batchable(plan: Plan) -> None:
     """Left until an epoch begins, since the dataset may be given its transform after the loader is made."""
-    for part in plan.parts:
-        if any(each.pipeline and each.pipeline.after.kind == "pil" for each in part.fields):
+    for part in [] if plan.collate_fn else plan.parts:
+        if not part.trace and any(
+            each.pipeline and each.pipeline.after.kind == "pil" for each in part.fields
+        ):
             raise TypeError(
                 f"the samples of {part.table.name} hold PIL images, and a batch must contain tensors: "
                 "end the transform with ToTensor or ToImage"

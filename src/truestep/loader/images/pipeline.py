@@ -19,7 +19,7 @@ from truestep.loader.transforms import ops
 from truestep.loader.transforms.chain import Chain, Pipeline, obstacles
 from truestep.loader.transforms.steps import apply_steps
 
-Values = torch.Tensor | list[Any]
+Values = Dense | list[Any]
 Rng = Callable[[], np.random.Generator]
 
 _IMAGES_IN_A_TASK = 8
@@ -101,7 +101,7 @@ class PillowFeed:
 
         def finish() -> Values:
             self._pool.wait(job)
-            return _values(self._chain(images, self._rng))
+            return self._chain(images, self._rng)
 
         return finish
 
@@ -176,17 +176,11 @@ class KernelFeed:
     def _finish(self, images: torch.Tensor, column: ImageColumn) -> Values:
         kind = self._batched.after.kind
         if kind != "pil":
-            return _values(self._rest(Dense(images, kind), self._rng))
+            return self._rest(Dense(images, kind), self._rng)
         values = unstack(images.cpu(), kind)
         for at, image in enumerate(values):
             image.info = column.info(at)
-        return _values(self._rest(values, self._rng))
-
-
-def _values(values: Dense | list[Any]) -> Values:
-    if isinstance(values, list):
-        return values
-    return unstack(values.data, "pil") if values.kind == "pil" else values.data
+        return self._rest(values, self._rng)
 
 
 def _channels_after(step: Any, channels: int) -> int:

@@ -18,6 +18,7 @@ Rows = npt.NDArray[np.int64]
 Kind = Literal["tensor", "image", "mask", "array", "pil", "number"]
 
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
+_ATOMS = frozenset([*_NUMBERS, str, bytes, type(None)])
 
 
 class Unsupported(Exception):
@@ -107,12 +108,16 @@ def is_tv_image(cls: Any) -> bool:
 
 def snapshot(value: Any) -> Any:
     """A copy that shares no memory with the value, nor with a larger tensor that it is a view of."""
+    if type(value) in _ATOMS:
+        return value
     if isinstance(value, torch.Tensor):
         return value.clone()
+    if type(value) is np.ndarray and value.dtype != object:
+        return value.copy()
     if is_pil(value):
         return value.copy()
     if type(value) in (tuple, list):
-        return type(value)(map(snapshot, value))
+        return value[:] if _ATOMS.issuperset(map(type, value)) else type(value)(map(snapshot, value))
     if type(value) is dict:
         return {key: snapshot(item) for key, item in value.items()}
     return copy.deepcopy(value)

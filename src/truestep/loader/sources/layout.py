@@ -51,6 +51,14 @@ class Layout:
     def sample(self, fields: Sequence[Any]) -> Any:
         return self._build(iter(fields), tuple)
 
+    def samples(self, columns: Sequence[Any]) -> list[Any]:
+        """Samples, from a list of each field's values."""
+        if self.container is None:
+            return list(columns[0])
+        fields = zip(*columns, strict=True)
+        flat = self.container is tuple and not any(child.container for child in self.children)
+        return list(fields if flat else map(self.sample, fields))
+
     def batches(self, columns: Sequence[Sequence[Any]]) -> Iterator[Any]:
         """Batches, from each field's value in every batch."""
         if self.container is None:

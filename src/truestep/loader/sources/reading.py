@@ -50,12 +50,12 @@ class Reader:
         ]
         try:
             for step in in_place:
-                step.inplace = False
+                vars(step)["inplace"] = False
             with self.generators.restored():
                 yield
         finally:
             for step in in_place:
-                step.inplace = True
+                vars(step)["inplace"] = True
 
     def read(self, row: int) -> Any:
         """The sample may share memory with the dataset."""

@@ -1,5 +1,6 @@
 """Find the objects that a dataset or a transform can reach, and tell when they have changed."""
 
+import dis
 import functools
 import operator
 import zlib
@@ -14,6 +15,7 @@ import torch
 
 _VALUES = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, torch.dtype)
 _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
+_SEEDING = ("seed", "manual_seed", "manual_seed_all", "initial_seed", "get_state", "random", "cuda", "int")
 _MOST_OBJECTS = 20_000
 _MOST_MEMBERS = 256  # a larger container holds samples, which are not searched
 _MOST_BYTES_SUMMED = 16 << 20
@@ -42,21 +44,46 @@ def reachable(root: Any, skip: Sequence[Any] = ()) -> Iterator[tuple[str, Any]]:
             queue.extend(_neighbours(name, value))
 
 
+def state_of(step: Any) -> set[int]:
+    """The ids of the objects and variables in which a callable could keep something."""
+    found: set[int] = set()
+    for _, value in reachable(step):
+        if isinstance(value, FunctionType):
+            found.update(() if _is_library(value) else map(id, _rebound(value)))
+        elif _is_changeable(value):
+            found.add(id(value))
+    return found
+
+
 def share_state(steps: Sequence[Any]) -> bool:
     """Whether one of these callables could leave something behind that another reads."""
     seen: set[Any] = set()
     for step in steps:
-        own: set[Any] = set()
-        for _, value in reachable(step):
-            if isinstance(value, FunctionType):
-                if not _is_library(value):
-                    own.update(map(id, _rebound(value)))
-            elif _is_changeable(value):
-                own.add(id(value))
+        own = state_of(step)
         if own & seen:
             return True
         seen |= own
     return False
+
+
+def only_seeds(function: Any) -> bool:
+    """Whether a worker_init_fn, if there is one, does nothing but seed the global generators."""
+    if isinstance(function, functools.partial):
+        function = function.func
+    if not isinstance(function, FunctionType):
+        return function is None
+    stores = any(
+        each.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR")
+        for each in dis.get_instructions(function)
+    )
+    named = dict(_named_by(function))
+    harmless = all(isinstance(value, int | ModuleType) for value in named.values())
+    is_lightnings = function.__name__ == "pl_worker_init_function" and function.__module__.startswith(
+        "lightning"
+    )
+    return is_lightnings or (
+        harmless and not stores and set(_names(function.__code__)) <= {*named, *_SEEDING}
+    )
 
 
 class Snapshot:

@@ -1,0 +1,122 @@
+"""Everything that a trace took as fixed, so that a change to any of it is noticed."""
+
+import operator
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import BuiltinFunctionType, EllipsisType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_VALUES = (
+    *(type(None), EllipsisType, bool, int, float, complex, str, bytes, range, slice, PurePath, Enum),
+    *(np.generic, np.dtype, torch.dtype, torch.device, torch.Size, torch.memory_format),
+)
+_CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
+_MOST_MEMBERS, _MOST_BYTES = 256, 16 << 10
+
+
+def is_value(value: Any) -> bool:
+    """Whether it can never change."""
+    return isinstance(value, _VALUES) or (type(value) is tuple and all(map(is_value, value)))
+
+
+class Guards:
+    def __init__(self) -> None:
+        self._checks: dict[Any, tuple[Callable[[], Any], Any]] = {}
+        # False once the trace has used data too large to watch. It then serves for one epoch.
+        self.complete = True
+
+    def __len__(self) -> int:
+        return len(self._checks)
+
+    def forget_after(self, count: int) -> None:
+        self._checks = dict(list(self._checks.items())[:count])
+
+    def include(self, other: "Guards") -> None:
+        self._checks |= other._checks
+        self.complete &= other.complete
+
+    @property
+    def owners(self) -> set[int]:
+        """The ids of the objects that were read, and of the names of global variables."""
+        return {key[0] for key in self._checks}
+
+    def read(self, function: Callable[..., Any], owner: Any, *args: Any) -> Any:
+        """The result of a look-up, which must stay the same."""
+        get = partial(function, owner, *args)
+        value = get()
+        self._checks.setdefault((id(owner), function, *map(_key, args)), (get, value))
+        return value
+
+    def variable(self, scope: dict[str, Any], name: str, default: Any) -> Any:
+        get = partial(scope.get, name, default)
+        self._checks.setdefault((id(name), id(scope)), (get, get()))
+        return get()
+
+    def edits(self, data: Any) -> None:
+        """Watch data that is read afresh for each batch, as far as that costs nothing."""
+        if isinstance(data, torch.Tensor):
+            self.read(torch.Tensor.data_ptr, data)
+            if not data.is_inference():
+                self.read(getattr, data, "_version")
+
+    def contents(self, value: Any) -> None:
+        """Watch all that is in the value."""
+        if isinstance(value, _VALUES + _CODE) or (id(value), "contents") in self._checks:
+            return
+        if isinstance(value, torch.Tensor):
+            self.edits(value)
+        elif isinstance(value, np.ndarray) and value.nbytes <= _MOST_BYTES:
+            self.read(np.ndarray.tobytes, value)
+        elif isinstance(value, tuple | list | set | frozenset | dict) and len(value) <= _MOST_MEMBERS:
+            members = [*value.values(), *value] if isinstance(value, dict) else list(value)
+            if not isinstance(value, tuple | frozenset):
+                self._checks[id(value), "contents"] = partial(_has_members, value, members), True
+            for member in members:
+                self.contents(member)
+        elif type(value).__module__.startswith("torchvision.") or isinstance(value, torch.nn.Module):
+            self._settings(value)
+        else:
+            self.complete = False
+
+    def hold(self) -> bool:
+        try:
+            for get, value in self._checks.values():
+                if (now := get()) is not value and not _equal(now, value):
+                    return False
+        except Exception:  # it has been deleted, or replaced with something else altogether
+            return False
+        return True
+
+    def _settings(self, step: Any) -> None:
+        attributes = vars(step)
+        # Equality is far quicker than identity here, and a setting means the same as one that equals it.
+        copies = {
+            key: item.copy() if type(item) is list or isinstance(item, dict) else item
+            for key, item in attributes.items()
+        }
+        self._checks[id(step), "contents"] = partial(operator.eq, attributes, copies), True
+        for item in (*attributes.values(), *attributes.get("_modules", {}).values()):
+            if isinstance(item, torch.Tensor | np.ndarray | torch.nn.Module):
+                self.contents(item)
+            elif isinstance(item, list | tuple):
+                for member in filter(callable, item):
+                    self.contents(member)
+
+
+def _key(value: Any) -> Any:
+    return (type(value), value) if isinstance(value, str | int) else id(value)
+
+
+def _has_members(container: Any, members: list[Any]) -> bool:
+    now = [*container.values(), *container] if isinstance(container, dict) else container
+    return len(now) == len(members) and all(map(operator.is_, now, members))
+
+
+def _equal(one: Any, other: Any) -> bool:
+    comparable = isinstance(one, MethodType | BuiltinFunctionType) or is_value(one)
+    return comparable and type(one) is type(other) and bool(one == other)

@@ -1,0 +1,61 @@
+"""Notice, during an epoch, that a traced dataset's own __getitem__ must take over."""
+
+import warnings
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from truestep.loader.keys import key_types, leaf_keys, maker_of
+from truestep.loader.order import Run
+from truestep.loader.plan import Memory, Plan
+from truestep.loader.tracing.graph import Assumption, Deviation
+
+_CHANGED = "truestep.Loader reads the rest a sample at a time, since the dataset changed during the epoch."
+
+
+class Watch:
+    def __init__(self, plan: Plan, loader: DataLoader[Any], memory: Memory) -> None:
+        assert plan.source
+        self._parts, self._memory, self._size = (
+            [part for part in plan.parts if part.trace],
+            memory,
+            plan.source.size,
+        )
+        # Workers would have had a copy of the dataset, and seen no change either.
+        self._guards = [] if loader.num_workers else [part.trace.guards for part in self._parts if part.trace]
+        self._changed = False
+        self._key = 0 if plan.key is None else plan.key
+        self._key_types = key_types([self._key])
+        marker = object()
+        self._sees_keys = any(key is marker for key in leaf_keys(loader.dataset, marker))
+
+    def refuses(self, run: Run) -> bool:
+        """Whether the indices are unlike those that the method was traced with."""
+        if self._sees_keys and run.keys is not None and key_types(run.keys) != self._key_types:
+            self._memory.key = run.keys[0]
+            return True
+        return self._changed or bool(run.indices.min() < 0 or run.indices.max() >= self._size)
+
+    def holds(self) -> bool:
+        """False from the first change to anything that a trace took as fixed."""
+        for guards in self._guards:
+            if not self._changed and not guards.hold():
+                self._changed = True
+                warnings.warn(_CHANGED, stacklevel=1)
+        return not self._changed
+
+    def note(self, deviation: Deviation) -> None:
+        if deviation.args and isinstance(broken := deviation.args[0], Assumption):
+            for part in self._parts:
+                if (
+                    part.tracer
+                    and part.trace
+                    and any(each is broken for each in part.trace.program.assumptions)
+                ):
+                    part.tracer.distrust(broken)
+
+    def keys(self, run: Run, start: int) -> Any:
+        """The indices of one of a run's batches, as the sampler gave them."""
+        if run.keys is not None:
+            return run.keys
+        return list(map(maker_of(self._key), run.indices[start : start + run.batch_size].tolist()))
