@@ -68,6 +68,22 @@ def timm_folder(root):
     return ImageFolder(root, create_transform(224, is_training=True, interpolation="bicubic", **options))
 
 
+class TwoViews:
+    def __init__(self, size, taps):
+        colour = [T.RandomApply([T.ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.8), T.RandomGrayscale(0.2)]
+        steps = [T.RandomResizedCrop(size), T.RandomHorizontalFlip(), *colour, T.GaussianBlur(taps)]
+        self.transform = T.Compose(finished(*steps))
+
+    def __call__(self, image):
+        return [self.transform(image), self.transform(image)]
+
+
+def small_views(root):
+    dataset = cifar(10_000, [])
+    dataset.transform = TwoViews(32, 3)
+    return dataset
+
+
 @dataclass(frozen=True)
 class Pipeline:
     dataset: Callable  # (folder of JPEGs) -> dataset
@@ -83,6 +99,8 @@ PIPELINES = {
     "jpeg-validation": Pipeline(folder(T.Resize(256), T.CenterCrop(224)), 64),
     "jpeg-rotated": Pipeline(folder(T.RandomRotation(30), T.RandomResizedCrop(224)), 64),
     "jpeg-timm": Pipeline(timm_folder, 64),
+    "jpeg-two-views": Pipeline(lambda root: ImageFolder(root, TwoViews(96, 9)), 64),
+    "two-views": Pipeline(small_views, 256),
     "randaugment": Pipeline(small(T.RandAugment()), 256, 10),
     "trivialaugment": Pipeline(small(T.TrivialAugmentWide()), 256),
     "autoaugment": Pipeline(small(T.AutoAugment(T.AutoAugmentPolicy.CIFAR10)), 256),

@@ -18,12 +18,13 @@ from tests.loader.helpers import (
     assert_fast_and_like_dataloader,
     assert_like_dataloader,
     assert_same,
+    cifar,
     epochs,
     no_warning,
     pictures,
 )
 from truestep import Loader
-from truestep.loader.images import DecodedImages, ImageFiles, jpeg, sizing
+from truestep.loader.images import DecodedImages, ImageFiles, feeds, jpeg, sizing
 from truestep.loader.images.pipeline import ImagePipeline
 from truestep.loader.threads import ThreadPool
 
@@ -69,7 +70,7 @@ def run(column, steps, rows=None):
     plan, rng = ImagePipeline(column, steps), np.random.default_rng(0)
     assert not any(plan.obstacles)
     rows = np.arange(len(column)) if rows is None else rows
-    values = plan.feed(lambda: rng, ThreadPool(1), pinned=False, device=None).start(rows)()
+    values = feeds.ImageFeeds(ThreadPool(1)).make(plan, lambda: rng).start(rows)()
     return getattr(values, "data", values)
 
 
@@ -195,6 +196,38 @@ def test_a_step_of_ones_own_sees_the_files_metadata(tmp_path, place, cache):
     steps = [v1.Resize((16, 16)), v1.ToTensor()]
     steps.insert(place, ImageOps.exif_transpose)
     assert_like_dataloader(ImageFolder(tmp_path, v1.Compose(steps)), cache=cache)
+
+
+@pytest.mark.filterwarnings("ignore:truestep")
+def test_images_that_wait_for_a_slow_step_are_decoded_a_few_at_a_time(mixed, monkeypatch):
+    monkeypatch.setattr(feeds, "_DECODED_TOGETHER", 100_000)
+    assert_like_dataloader(ImageFolder(mixed, v1.Compose([v1.RandomInvert(1), CENTRE])), batch_size=20)
+
+
+class Views:
+    def __init__(self, *transforms):
+        self.transforms = transforms
+
+    def __call__(self, image):
+        return [transform(image) for transform in self.transforms]
+
+
+def test_several_views_share_one_decoding(mixed, monkeypatch):
+    whole = v1.Compose([v1.Resize((9, 9)), v1.ToTensor()])
+    loader = assert_fast_and_like_dataloader(ImageFolder(mixed, Views(CENTRE, whole)), num_workers=0)
+    opened, plain = [], ImageFiles.open
+    monkeypatch.setattr(ImageFiles, "open", lambda files, row: opened.append(row) or plain(files, row))
+    list(loader)
+    assert len(opened) == len(loader.dataset)
+
+
+@pytest.mark.parametrize("files", [False, True])
+def test_each_view_has_its_own_draw(mixed, files):
+    crop = v1.Compose([v1.RandomResizedCrop(8), v1.ToTensor()])
+    dataset = ImageFolder(mixed, Views(crop, crop)) if files else cifar(Views(crop, crop))
+    with no_warning():
+        (one, other), _ = next(iter(Loader(dataset, 20, sampler=[3] * 20, num_workers=2)))
+    assert len(torch.cat([one, other]).unique(dim=0)) > 36
 
 
 def damaged(damage):

@@ -15,6 +15,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from truestep.loader import device as devices
 from truestep.loader import feeds
 from truestep.loader.feeds import Feed, Values
+from truestep.loader.images.feeds import ImageFeeds
 from truestep.loader.order import OddBatch, Order, Run
 from truestep.loader.parts import ColumnsFeed, PartFeed, TraceFeed, start_merged
 from truestep.loader.plan import Field, Part, Plan
@@ -123,13 +124,15 @@ class Maker:
         pieces = 1 if self._depth >= threads else threads
         indices, seed, seeds = feeds.DeviceIndices(), self._seed, self._seeds
 
+        images = ImageFeeds(self._pool)
+
         def generator(*place: int) -> feeds.Rng:
             return cache(lambda: np.random.default_rng([seed(), *seeds, *place]))
 
         def make(field: Field, rng: feeds.Rng) -> Feed:
             pin = pinned and field.final
             if field.images:
-                return field.images.feed(rng, self._pool, pinned=pin, device=device if field.final else None)
+                return images.make(field.images, rng, pinned=pin, device=device if field.final else None)
             if field.pipeline is None:
                 return feeds.SampleFeed(field.column, field.steps, rng)
             assert isinstance(field.column, Dense)

@@ -246,7 +246,8 @@ def make_plan(loader: DataLoader[Any], collate_fn: Any, options: Options, memory
 
 def _part(plan: Plan, loader: DataLoader[Any], leaf: Any, key: Any, tracer: Tracer) -> Part:
     try:
-        return Part.of(stock_table(leaf), plan.options.transform)
+        part = Part.of(stock_table(leaf), plan.options.transform)
+        return _views(plan, loader, leaf, key, tracer, part) or part
     except Unsupported as error:
         if plan.obstacles or not isinstance(getattr(type(leaf), "__getitem__", None), FunctionType):
             raise
@@ -257,6 +258,22 @@ def _part(plan: Plan, loader: DataLoader[Any], leaf: Any, key: Any, tracer: Trac
         if loader.num_workers and not only_seeds(loader.worker_init_fn):
             raise Unsupported(f"{error}, which worker_init_fn may prepare for") from None
     return Part.traced(leaf, key, tracer, plan.options.transform)
+
+
+def _views(
+    plan: Plan, loader: DataLoader[Any], leaf: Any, key: Any, tracer: Tracer, part: Part
+) -> Part | None:
+    """A stock dataset, traced, if its transform makes several views of an image and all are batched."""
+    if plan.obstacles or key is None or part.table.transform is None or not part.own_steps:
+        return None
+    if loader.num_workers and not only_seeds(loader.worker_init_fn):
+        return None
+    try:
+        traced = Part.traced(leaf, key, tracer, plan.options.transform)
+    except Unsupported:
+        return None
+    several = sum(bool(each.steps) for each in traced.fields) > 1
+    return traced if several and not any(traced.slow_steps()) else None
 
 
 def _cached_parts(plan: Plan, source: Source, cache: Cache, may_differ: bool) -> tuple[Source, list[Part]]:
