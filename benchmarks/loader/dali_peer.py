@@ -1,6 +1,6 @@
 """ImageNet's training transform in DALI, on the CPU. For each line of input it prints images a second.
 
-python dali_peer.py FOLDER THREADS
+python dali_peer.py FOLDER BATCH_SIZE THREADS
 """
 
 import sys
@@ -8,7 +8,7 @@ import time
 
 from nvidia.dali import fn, pipeline_def, types
 
-BATCH_SIZE, BATCHES = 64, 32
+BATCHES = 12
 
 
 @pipeline_def
@@ -20,8 +20,8 @@ def training(folder):
     return fn.crop_mirror_normalize(images, mean=[125.0] * 3, std=[63.0] * 3, mirror=mirror), labels
 
 
-def main(folder, threads):
-    pipeline = training(folder, batch_size=BATCH_SIZE, num_threads=int(threads), device_id=None)
+def main(folder, batch_size, threads):
+    pipeline = training(folder, batch_size=batch_size, num_threads=threads, device_id=None)
     pipeline.build()
     for _ in sys.stdin:
         for _ in range(2):  # made while it waited
@@ -31,8 +31,8 @@ def main(folder, threads):
             pipeline.run()
         taken = time.perf_counter() - start
         time.sleep(0.5)  # it goes on to fill its queue, which would slow the next contender
-        print(BATCHES * BATCH_SIZE / taken, flush=True)
+        print(BATCHES * batch_size / taken, flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1], *map(int, sys.argv[2:]))

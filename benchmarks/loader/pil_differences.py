@@ -5,12 +5,10 @@ The images are 32x32 reductions of patches of scikit-learn's two photographs. Ra
 
 import numpy as np
 import torch
-from PIL import Image
-from sklearn.datasets import load_sample_images
+from data import in_memory, photographs
 from torch.utils.data import DataLoader
 from torchvision import datasets
 from torchvision import transforms as t
-from workloads import in_memory
 
 import truestep
 
@@ -35,7 +33,7 @@ CASES = {
 
 
 def patches():
-    photos = map(Image.fromarray, load_sample_images().images)
+    photos = photographs()
     corners = [(x, y) for x in range(0, 513, 64) for y in range(0, 257, 64)]
     return np.stack(
         [photo.resize((32, 32), box=(x, y, x + 128, y + 128)) for photo in photos for x, y in corners]

@@ -5,11 +5,21 @@ import importlib
 import io
 import statistics
 import sys
+import time
 from pathlib import Path
 
-from speed import seconds
+import torch
 
 ROUNDS = 3
+
+
+def seconds(work, loader):
+    start = time.perf_counter()
+    for _ in work(loader):
+        pass
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 def main():
@@ -26,10 +36,7 @@ def main():
     train(loaders[1])  # loads the kernels, and warms torch up
     print(f"on {original.DEVICE}")
     for title, work in (("loading alone", iter), ("training", train)):
-        rounds = [
-            [seconds(lambda work=work, loader=loader: work(loader), original.DEVICE) for loader in loaders]
-            for _ in range(ROUNDS)
-        ]
+        rounds = [[seconds(work, loader) for loader in loaders] for _ in range(ROUNDS)]
         before, after = map(statistics.median, zip(*rounds, strict=True))
         print(f"{title}: {before:.2f} s to {after:.3f} s an epoch, {before / after:.1f} times")
 

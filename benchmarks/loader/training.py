@@ -11,12 +11,12 @@ import sys
 import time
 
 import torch
+from data import in_memory
 from mlxtend.data import mnist_data
 from scipy import stats
 from torch import nn
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
-from workloads import in_memory
 
 import truestep
 

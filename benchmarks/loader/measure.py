@@ -1,0 +1,114 @@
+"""Time truestep.Loader beside DataLoader at its best worker count, and beside a peer, taking turns."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch.utils.data import DataLoader, RandomSampler
+
+import truestep
+
+TURN_SECONDS = 0.7
+
+
+@dataclass(frozen=True)
+class Peer:
+    """`start(dataset, batch_size, device)` is a context that gives a function to time a turn, or None."""
+
+    name: str
+    start: Callable
+    target: float
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    dataset: Callable
+    batch_size: int
+    target: float = 0.9  # times DataLoader
+    arguments: dict = field(default_factory=dict)  # for both loaders
+    options: dict = field(default_factory=dict)  # for truestep.Loader alone
+    peer: Peer | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """Samples a second, in each round."""
+
+    workers: int
+    ours: tuple
+    dataloader: tuple
+    peer: tuple = ()
+
+    def ratios(self, other):
+        return [ours / theirs for ours, theirs in zip(self.ours, other, strict=True)]
+
+
+def rate(epoch, samples, device="cpu"):
+    """Samples a second, over as many whole epochs as fill a turn."""
+    start, count = time.perf_counter(), 0
+    while True:
+        for _ in epoch():
+            pass
+        if device == "cuda":
+            torch.cuda.synchronize()
+        count += samples
+        if (taken := time.perf_counter() - start) > TURN_SECONDS:
+            return count / taken
+
+
+def in_process(make_epoch):
+    """A peer's `start`, from a function of the same arguments that gives `rate`'s first two."""
+
+    def start(dataset, batch_size, device):
+        return nullcontext(partial(rate, *make_epoch(dataset, batch_size, device), device))
+
+    return start
+
+
+def dataloader_turn(row, dataset, workers, samples, device):
+    """Its epochs are cut to about `samples`, in batches that its workers share evenly. They persist."""
+    share = row.batch_size * max(workers, 1)
+    order = list(RandomSampler(dataset, num_samples=share * max(2, round(samples / share))))
+    indices = order[:share]
+    options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": device == "cuda"}
+    loader = DataLoader(dataset, row.batch_size, sampler=indices, **options, **row.arguments)
+    list(loader)  # starts the workers
+    indices[:] = order
+
+    def uploaded():
+        return ([each.to(device, non_blocking=True) for each in batch] for batch in loader)
+
+    return partial(rate, uploaded if device == "cuda" else loader.__iter__, len(order), device)
+
+
+def best_dataloader(row, dataset, cores, device):
+    """The best worker count, and a function that times a turn with it."""
+    start = time.perf_counter()
+    next(iter(DataLoader(dataset, row.batch_size, **row.arguments)))
+    guess = row.batch_size / (time.perf_counter() - start)
+    turns = {0: dataloader_turn(row, dataset, 0, guess * TURN_SECONDS / 4, device)}
+    rates = {0: turns[0]()}
+    for workers in sorted({max(2, cores // 2), cores, cores + 1}):
+        turns[workers] = dataloader_turn(row, dataset, workers, rates[0] * TURN_SECONDS * cores, device)
+        rates[workers] = turns[workers]()
+    best = max(rates, key=rates.get)
+    return best, turns[best]
+
+
+def compare(row, rounds, cores, device="cpu"):
+    """truestep.Loader is given DataLoader's arguments, worker count included, and runs whole epochs."""
+    dataset = row.dataset()
+    workers, theirs = best_dataloader(row, dataset, cores, device)
+    options = {"num_workers": workers, "persistent_workers": workers > 0, **row.arguments, **row.options}
+    if device != "cpu":
+        options["device"] = device
+    loader = truestep.Loader(dataset, row.batch_size, shuffle=True, **options)
+    turns = [partial(rate, loader.__iter__, len(dataset), device), theirs]
+    turns[0]()  # compiles the kernels
+    with row.peer.start(dataset, row.batch_size, device) if row.peer else nullcontext() as peer:
+        turns += [peer] if peer else []
+        return Result(workers, *zip(*([turn() for turn in turns] for _ in range(rounds)), strict=True))
