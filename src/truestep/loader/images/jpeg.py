@@ -89,9 +89,9 @@ def _library() -> Any:
 
 @cache
 def _marker_kernel() -> Callable[[int, int, int], None]:
-    from truestep.loader.kernels import machine, markers
+    from truestep.loader.kernels import intrinsics, markers
 
-    kernel: Callable[[int, int, int], None] = machine.compiled(markers.count_markers).ctypes
+    kernel: Callable[[int, int, int], None] = intrinsics.compiled(markers.count_markers).ctypes
     return kernel
 
 

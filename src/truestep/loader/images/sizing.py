@@ -10,6 +10,7 @@ from typing import Any, Literal
 from truestep.loader.sources.columns import Form, Unsupported
 from truestep.loader.transforms import lowering, ops
 from truestep.loader.transforms.resampling import MODES, Filter
+from truestep.loader.transforms.rules import geometry
 from truestep.loader.transforms.steps import stock_name
 
 
@@ -97,7 +98,7 @@ def sizing_of(steps: Sequence[Any], form: Form) -> Sizing | None:
                 moves = [partial(_flip, "Horizontal" in name, step.p)]
             elif name == "CenterCrop":
                 moves, final = [partial(_center_crop, after.shape[1:])], True
-            elif name == "RandomCrop" and lowering.pads_only_with_zeros(step, after):
+            elif name == "RandomCrop" and geometry.pads_only_with_zeros(step, after):
                 moves, final = [partial(_random_crop, step)], True
             elif name not in ("ToImage", "PILToTensor", "ToPureTensor", "Identity", "ToDtype") or lowered:
                 return None
@@ -116,7 +117,7 @@ def _resizing(step: Any, lowered: list[ops.Op], form: Form) -> tuple[Move, tuple
     if boxes := [op for op in lowered if isinstance(op, ops.Resize) and op.scale]:
         move, filters, final = partial(_random_box, boxes[0]), tuple(op.filter for op in boxes), True
     else:
-        move, filters = partial(_resize, step), (lowering.filter_of(step, form),)
+        move, filters = partial(_resize, step), (geometry.filter_of(step, form),)
         final = isinstance(step.size, Sequence) and len(step.size) == 2
     for kernel in filters:
         smooth = kernel.arithmetic == "uint8" and kernel.antialias and kernel.mode in MODES[1:]
@@ -137,7 +138,7 @@ def _flip(horizontal: bool, p: float, rows: Axis, columns: Axis, random: Random)
 
 def _resize(step: Any, rows: Axis, columns: Axis, random: Random) -> None:
     for axis, size in zip(
-        (rows, columns), lowering.resized_size(step, rows.length, columns.length), strict=True
+        (rows, columns), geometry.resized_size(step, rows.length, columns.length), strict=True
     ):
         if size < 1:
             raise Misfit
@@ -167,7 +168,7 @@ def _center_crop(size: tuple[int, ...], rows: Axis, columns: Axis, random: Rando
 
 
 def _random_crop(step: Any, rows: Axis, columns: Axis, random: Random) -> None:
-    paddings = lowering.crop_paddings(step, rows.resized, columns.resized)
+    paddings = geometry.crop_paddings(step, rows.resized, columns.resized)
     left, top, right, bottom = map(sum, zip(*paddings, strict=True))
     for axis, wanted, before, after in (
         (rows, step.size[0], top, bottom),

@@ -4,7 +4,7 @@ import numpy as np
 from numba import float32, int32
 
 from truestep.loader.kernels.geometry import pick
-from truestep.loader.kernels.machine import VECTOR, Scalar, copy, f32, helper, i32, i64, inline, u8
+from truestep.loader.kernels.intrinsics import VECTOR, Scalar, copy, f32, helper, i32, i64, inline, u8
 from truestep.loader.transforms.edits import (
     AUTOCONTRAST,
     BILINEAR,

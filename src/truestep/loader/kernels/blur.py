@@ -1,6 +1,6 @@
 """The kernel for a separable blur, on float32, with the edges reflected."""
 
-from truestep.loader.kernels.machine import copy, f32, helper, i64
+from truestep.loader.kernels.intrinsics import copy, f32, helper, i64
 
 
 @helper

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import float32, int32
 
-from truestep.loader.kernels.machine import Scalar, copy, f32, fma, i64, inline, u8
+from truestep.loader.kernels.intrinsics import Scalar, copy, f32, fma, i64, inline, u8
 from truestep.loader.transforms.ops import BRIGHTNESS, CONTRAST, HUE, SATURATION
 
 ZERO, ONE = np.float32(0), np.float32(1)

@@ -1,6 +1,6 @@
 """The loop that takes each sample through a program's kernels while it is still in the CPU's cache."""
 
-from truestep.loader.kernels.machine import (
+from truestep.loader.kernels.intrinsics import (
     VECTOR,
     call,
     copy,

@@ -11,7 +11,7 @@ rows, transposed. It also turns packed channels into planes.
 import math
 from collections.abc import Sequence
 
-from truestep.loader.kernels.machine import (
+from truestep.loader.kernels.intrinsics import (
     VECTOR,
     copy,
     f32,

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import float32, int32
 
-from truestep.loader.kernels.machine import (
+from truestep.loader.kernels.intrinsics import (
     VECTOR,
     Pointer,
     Scalar,

@@ -2,7 +2,7 @@
 
 from numba import int32
 
-from truestep.loader.kernels.machine import i64, u8
+from truestep.loader.kernels.intrinsics import i64, u8
 
 
 def count_markers(data: int, size: int, result: int) -> None:

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from truestep.loader.kernels import augment, blur, colour, driver, fit, geometry, resize
-from truestep.loader.kernels.machine import VECTOR, compiled
+from truestep.loader.kernels.intrinsics import VECTOR, compiled
 from truestep.loader.sources.columns import Form, Rows
 from truestep.loader.transforms import edits, ops, resampling
 from truestep.loader.transforms.ops import Numbers, Op

@@ -7,7 +7,7 @@ description of each axis: its smallest size, its taps for each output, and the a
 
 from numba import int32
 
-from truestep.loader.kernels.machine import (
+from truestep.loader.kernels.intrinsics import (
     Pointer,
     Scalar,
     f32,

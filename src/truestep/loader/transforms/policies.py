@@ -15,6 +15,7 @@ from truestep.loader.transforms.edits import Draw, Edit, Policy
 from truestep.loader.transforms.ops import Numbers
 from truestep.loader.transforms.steps import is_v2
 
+POLICIES = ("RandAugment", "TrivialAugmentWide", "AutoAugment")
 _KINDS = {
     "Identity": edits.IDENTITY,
     "ShearX": edits.SHEAR_X,

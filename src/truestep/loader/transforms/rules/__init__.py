@@ -1,0 +1,1 @@
+"""For each transform, a function from its arguments and a sample's form to batch operations."""
