@@ -12,7 +12,7 @@ from torchvision import datasets, transforms
 
 MEAN, STD = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
 
-_FILES = 768
+_PICTURES, _COPIES = 192, 4
 # Heights and widths that are common in ImageNet.
 _SIZES = [(375, 500)] * 4 + [(333, 500)] * 2 + [(500, 375), (500, 333), (480, 640), (240, 320)]
 
@@ -48,12 +48,15 @@ def jpeg_folder():
     atexit.register(shutil.rmtree, root)
     rng, photos = np.random.default_rng(0), photographs()
     grain = rng.normal(0, 3, (640, 640, 3)).round().astype(np.int16)
-    for at in range(_FILES):
+    for at in range(_PICTURES):
         height, width = _SIZES[at % len(_SIZES)]
         left, top = rng.integers(0, 100, 2).tolist()
         part = photos[rng.integers(2)].resize((width, height), box=(left, top, left + 540, top + 327))
         pixels = (np.asarray(part) + grain[:height, :width]).clip(0, 255).astype(np.uint8)
         (root / f"class{at % 8}").mkdir(exist_ok=True)
         colour = int(rng.choice([0, 2]))  # 4:4:4 or 4:2:0
-        Image.fromarray(pixels).save(root / f"class{at % 8}/{at}.jpg", quality=96, subsampling=colour)
+        first, *copies = (root / f"class{at % 8}/{at}-{copy}.jpg" for copy in range(_COPIES))
+        Image.fromarray(pixels).save(first, quality=96, subsampling=colour)
+        for copy in copies:
+            shutil.copyfile(first, copy)
     return root

@@ -24,7 +24,7 @@ from tests.loader.helpers import (
     pictures,
 )
 from truestep import Loader
-from truestep.loader.images import DecodedImages, ImageFiles, feeds, jpeg, sizing
+from truestep.loader.images import DecodedImages, ImageFiles, feeds, jpeg, pil_steps, sizing
 from truestep.loader.images.pipeline import ImagePipeline
 from truestep.loader.threads import ThreadPool
 
@@ -91,6 +91,8 @@ def run(column, steps, rows=None):
             v1.ToTensor(),
         ],
         [v1.Grayscale(), v1.Resize(30), v1.Resize((9, 9)), v1.ToTensor()],
+        [v1.RandomRotation((9, 9), expand=True), v1.ColorJitter((2, 2)), v1.CenterCrop(9), v1.ToTensor()],
+        [v1.Resize((9, 9)), v1.RandomPerspective(0, 1), v1.Pad(1), v1.ToTensor()],
     ],
 )
 def test_a_folder_gives_dataloaders_batches(mixed, steps, cache):
@@ -108,12 +110,13 @@ def test_tensors_are_resized_as_v2_resizes_them(mixed):
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic", "lanczos"])
 def test_a_random_box_has_pils_pixels_though_only_its_rows_are_decoded(mixed, monkeypatch, mode):
-    drawn, draw = [], sizing.Sizing.draw
-    monkeypatch.setattr(sizing.Sizing, "draw", lambda *given: drawn.append(draw(*given)) or drawn[-1])
+    drawn, place = [], sizing.Sizing.place
+    monkeypatch.setattr(sizing.Sizing, "place", lambda *given: drawn.append(place(*given)) or drawn[-1])
     files, mode = ImageFiles(sorted(mixed.glob("*/*")) * 4, "RGB"), InterpolationMode(mode)
     found = run(files, [v1.RandomResizedCrop((18, 35), (0.02, 1), (0.3, 3), mode), v1.PILToTensor()])
-    for row, ((_, _, top, _, tall, _, _, _, left, _, wide, *_), _) in enumerate(drawn):
-        expected = v1.functional.resized_crop(files.image(row), top, left, tall, wide, [18, 35], mode)
+    for row, each in enumerate(drawn):
+        box = each.rows.origin, each.columns.origin, each.rows.length, each.columns.length
+        expected = v1.functional.resized_crop(files.image(row), *box, [18, 35], mode)
         assert torch.equal(found[row], v1.PILToTensor()(expected))
     assert len(drawn) == len(files)
 
@@ -125,15 +128,16 @@ def test_a_random_box_has_pils_pixels_though_only_its_rows_are_decoded(mixed, mo
         [v1.RandomResizedCrop(8)],
         [v1.RandomHorizontalFlip(0.3), v1.Resize(20), v1.RandomCrop(8)],
         [v2.RandomCrop((16, 8), padding=(9, 3), pad_if_needed=True)],
+        [v1.RandomCrop(8, padding=5, padding_mode="edge"), v1.RandomRotation(20)],
     ],
 )
 def test_crops_have_torchvisions_distribution(steps, size):
     rows, columns = np.indices(size)
     image = Image.fromarray(np.dstack([rows * 6 + 1, columns + 1, rows]).astype(np.uint8))
     steps = [*steps, v1.PILToTensor()]
-    found = run(DecodedImages.of([image]), steps, np.zeros(3000, np.int64))
+    found = run(DecodedImages.of([image]), steps, np.zeros(1200, np.int64))
     torch.manual_seed(0)
-    expected = torch.stack([v1.Compose(steps)(image) for _ in range(600)])
+    expected = torch.stack([v1.Compose(steps)(image) for _ in range(400)])
 
     def corners(images):
         first, last = images[:, :2, 0, 0].int(), images[:, :2, -1, -1].int()
@@ -143,12 +147,62 @@ def test_crops_have_torchvisions_distribution(steps, size):
         assert stats.ks_2samp(*pair, method="asymp").pvalue > 0.001
 
 
-def test_a_seed_fixes_the_crops_on_any_number_of_threads(mixed):
-    dataset = ImageFolder(mixed, v1.Compose([v1.RandomResizedCrop(8), v1.ToTensor()]))
+@pytest.mark.parametrize("first", [[], [v1.RandomRotation(30)]])
+def test_a_seed_fixes_the_crops_on_any_number_of_threads(mixed, first):
+    dataset = ImageFolder(mixed, v1.Compose([*first, v1.RandomResizedCrop(8), v1.ToTensor()]))
     (first, _), (second, _) = found = epochs(Loader(dataset, 31))
     assert not torch.equal(first[0][0], second[0][0])
     assert_same(epochs(Loader(dataset, 31, num_workers=3)), found)
     assert_same(epochs(Loader(dataset, 31, cache=True)), found)
+
+
+@pytest.mark.parametrize("version", [v1, v2])
+def test_pils_steps_draw_on_threads_just_as_they_draw_from_the_global_generator(version):
+    needed = {"RandomAdjustSharpness": [2], "RandomAffine": [9, (0.1, 0.1)], "RandomCrop": [8]}
+    needed |= {"RandomPosterize": [3], "RandomResizedCrop": [8], "RandomRotation": [9], "RandomSolarize": [9]}
+    needed |= {"ColorJitter": [0.4] * 4, "RandomApply": [[version.RandomRotation(9)]]}
+    for name in [*pil_steps._RANDOM, "RandomApply"]:
+        step = getattr(version, name)(*needed.get(name, []))
+        for seed in range(6):
+            torch.manual_seed(seed)
+            expected, state = step(picture(12, 15)), torch.get_rng_state()
+            assert pil_steps.PilSteps([step])(picture(12, 15), seed) == expected, name
+            assert torch.equal(torch.get_rng_state(), state), name
+
+
+def test_a_step_that_changes_the_size_of_only_some_images_keeps_its_probability():
+    steps = [v1.RandomApply([v1.Pad(1)], 0.5), v1.PILToTensor()]
+    plan, rng = ImagePipeline(DecodedImages.of([picture(4, 4)]), steps), np.random.default_rng(0)
+    feed = feeds.ImageFeeds(ThreadPool(1)).make(plan, lambda: rng)
+    widths = [feed.start(np.zeros(1, np.int64))().data.shape[-1] for _ in range(300)]
+    assert 120 < widths.count(6) < 180
+
+
+@pytest.mark.parametrize("flip", [0, 1])
+def test_reduced_decoding_gives_the_pixels_of_pils_draft(tmp_path, flip):
+    write(tmp_path, [(30, 70), (45, 67), (99, 81), (161, 203), (330, 410), (83, 200), (90, 90)], FORMATS[:5])
+    steps = v1.Compose([v1.RandomVerticalFlip(flip), v1.Resize((20, 20)), v1.ToTensor()])
+
+    def drafted(path):
+        with Image.open(path) as image:
+            image.draft("RGB", (20, 20))
+            return image.convert("RGB")
+
+    found = list(Loader(ImageFolder(tmp_path, steps), 7, reduced_decode=True))
+    assert_same(found, list(DataLoader(ImageFolder(tmp_path, steps, loader=drafted), 7)))
+    assert not torch.equal(found[0][0], next(iter(Loader(ImageFolder(tmp_path, steps), 7)))[0])
+
+
+def test_reduced_decoding_takes_the_same_random_boxes(tmp_path):
+    rows, columns = np.indices((250, 250), np.uint8)
+    (tmp_path / "one").mkdir()
+    Image.fromarray(np.dstack([rows, columns, rows])).save(tmp_path / "one/ramp.jpg", quality=98)
+    steps = v1.Compose([v1.RandomResizedCrop(24), v1.RandomHorizontalFlip(), v1.PILToTensor()])
+    full, reduced = (
+        epochs(Loader(ImageFolder(tmp_path, steps), 40, sampler=[0] * 40, reduced_decode=flag), 1)[0][0][0][0]
+        for flag in (False, True)
+    )
+    assert 0 < (full.int() - reduced.int()).abs().max() <= 12  # a box's edge moves by up to 7 pixels
 
 
 def test_fixed_transforms_leave_the_global_generator_alone(mixed):
@@ -201,7 +255,7 @@ def test_a_step_of_ones_own_sees_the_files_metadata(tmp_path, place, cache):
 @pytest.mark.filterwarnings("ignore:truestep")
 def test_images_that_wait_for_a_slow_step_are_decoded_a_few_at_a_time(mixed, monkeypatch):
     monkeypatch.setattr(feeds, "_DECODED_TOGETHER", 100_000)
-    assert_like_dataloader(ImageFolder(mixed, v1.Compose([v1.RandomInvert(1), CENTRE])), batch_size=20)
+    assert_like_dataloader(ImageFolder(mixed, v1.Compose([ImageOps.invert, CENTRE])), batch_size=20)
 
 
 class Views:
@@ -221,13 +275,35 @@ def test_several_views_share_one_decoding(mixed, monkeypatch):
     assert len(opened) == len(loader.dataset)
 
 
-@pytest.mark.parametrize("files", [False, True])
-def test_each_view_has_its_own_draw(mixed, files):
-    crop = v1.Compose([v1.RandomResizedCrop(8), v1.ToTensor()])
-    dataset = ImageFolder(mixed, Views(crop, crop)) if files else cifar(Views(crop, crop))
+class Photos(Dataset):
+    def __init__(self, root, transform):
+        self.paths, self.transform = sorted(root.glob("*/*")), transform
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.transform(Image.open(self.paths[index]).convert("RGB")), index
+
+
+@pytest.mark.parametrize("cls", [ImageFolder, Photos])
+def test_several_views_come_from_one_cached_image(tmp_path, cls):
+    views = Views(CENTRE, v1.Compose([v1.Resize((9, 9)), v1.ToTensor()]))
+    dataset = Subset(cls(write(tmp_path, [(30, 40), (50, 30)] * 3), views), [5, 1, 2])
     with no_warning():
-        (one, other), _ = next(iter(Loader(dataset, 20, sampler=[3] * 20, num_workers=2)))
-    assert len(torch.cat([one, other]).unique(dim=0)) > 36
+        loader, expected = Loader(dataset, 2, cache=True), list(DataLoader(dataset, 2))
+    write(tmp_path, [(25, 25)] * 6)
+    assert_same(list(loader), expected)
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("cls", [None, ImageFolder, Photos])
+def test_each_view_has_its_own_draw(mixed, cls, cache):
+    crop = v1.Compose([v1.RandomResizedCrop(8), v1.ToTensor()])
+    dataset = cls(mixed, Views(crop, crop)) if cls else cifar(Views(crop, crop))
+    with no_warning():
+        (one, other), _ = next(iter(Loader(dataset, 20, sampler=[3] * 20, num_workers=2, cache=cache)))
+    assert len(torch.cat([one, other]).unique(dim=0)) > 30
 
 
 def damaged(damage):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import Dataset, default_collate
+from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
@@ -75,3 +76,76 @@ def test_kernels_and_torch_move_masks_alike():
 def test_masks_stay_with_their_images_off_the_fast_path(step, more):
     for images, masks, _ in Loader(pairs(lambda image: image[0]), 4, transform=step, cache=True, **more):
         assert torch.equal(images[:, 0], masks)
+
+
+class Scenes(Dataset):
+    """Each image is its own mask, and has one bright box."""
+
+    def __init__(self, method, transform):
+        self.method, self.transform = method, transform
+        self.images = torch.zeros(12, 1, 14, 19, dtype=torch.uint8)
+        self.images[:, :, 5:8, 7:12] = 255
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        return self.method(self, self.images[index])
+
+
+def together(self, image):
+    return self.transform(tv_tensors.Image(image), tv_tensors.Mask(image))
+
+
+def stacked(self, image):
+    both = self.transform(torch.cat([image, image]))
+    return both[:1], both[1:]
+
+
+def with_the_state_restored(self, image):
+    state = torch.get_rng_state()
+    moved = self.transform(image)
+    torch.set_rng_state(state)
+    return moved, self.transform(image)
+
+
+def with_one_seed(self, image):
+    seed = np.random.randint(1 << 30)
+    torch.manual_seed(seed)
+    moved = self.transform(image)
+    torch.manual_seed(seed)
+    return moved, self.transform(image)
+
+
+def with_the_same_parameters(self, image):
+    box = v1.RandomCrop.get_params(image, (12, 12))
+    return v1.functional.crop(image, *box), v1.functional.crop(image, *box)
+
+
+MOVES = v2.Compose([v2.RandomCrop(12), v2.RandomHorizontalFlip()])
+
+
+@pytest.mark.filterwarnings("ignore:truestep")
+@pytest.mark.parametrize(
+    "method", [together, stacked, with_the_state_restored, with_one_seed, with_the_same_parameters]
+)
+def test_a_class_that_shares_a_draw_between_image_and_mask_still_does(method):
+    for images, masks in Loader(Scenes(method, MOVES), 12):
+        assert torch.equal(images, masks) and len(images.unique(dim=0)) > 2
+
+
+def boxed(self, image):
+    box = tv_tensors.BoundingBoxes([[7, 5, 12, 8]], format="XYXY", canvas_size=(14, 19))
+    sample = tv_tensors.Image(image), {"boxes": box, "labels": torch.ones(1)}
+    return self.transform(*sample) if self.transform else sample
+
+
+@pytest.mark.filterwarnings("ignore:truestep")
+@pytest.mark.parametrize("arguments", [{}, {"transform": MOVES}, {"transform": MOVES, "cache": True}])
+def test_boxes_share_their_images_draw(arguments):
+    ((images, targets),) = Loader(Scenes(boxed, None if arguments else MOVES), 12, **arguments)
+    for image, ((left, top, right, bottom),) in zip(images, targets["boxes"].tolist(), strict=True):
+        assert image[:, top:bottom, left:right].all() and image.count_nonzero() == (right - left) * (
+            bottom - top
+        )
+    assert len(images.unique(dim=0)) > 2

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
+from tests.loader.helpers import pictures
 from truestep.loader.sources.columns import Dense, stack, unstack
 from truestep.loader.transforms import ops, torch_path
 from truestep.loader.transforms.chain import Pipeline
@@ -215,17 +216,38 @@ def test_rotation_keeps_its_precision_on_large_images(version):
     check(version.RandomRotation((33, 33), mode), column, **warp_tolerance(mode))
 
 
+@settings(seeded, max_examples=30)
+@given(versions, pil_images, st.sampled_from(["bilinear", "bicubic"]), centers, seeds, st.data())
+def test_smooth_warps_of_pil_images_have_pils_sharp_edge(version, column, mode, center, seed, data):
+    mode, fill, tools = InterpolationMode(mode), data.draw(st.integers(0, 255)), functional(version)
+
+    def rotated(image, drawn):
+        return tools.rotate(image, -drawn[0], mode, center=center, fill=fill)
+
+    def mapped(image, drawn):
+        return tools.affine(image, drawn[0], drawn[1:3], drawn[3], drawn[4:], mode, fill, center)
+
+    check(version.RandomRotation(180, mode, center=center, fill=fill), column, rotated, seed=seed)
+    check(version.RandomAffine(40, (0.2, 0.3), (0.6, 1.5), 20, mode, fill, center), column, mapped, seed=seed)
+
+
+@pytest.mark.parametrize("shift", [-0.31, 0.003, 0.5])
+def test_hue_on_pil_images_is_exactly_pils(shift):
+    column = Dense(torch.from_numpy(pictures(COUNT, 3, 300, 300)), "pil")
+    check(v1.ColorJitter(hue=(shift, shift)), column, levels=0)
+
+
 @seeded
-@given(versions, coloured, st.tuples(*[st.sampled_from([0, 0.1, 0.5])] * 4), seeds)
+@given(versions, coloured | pil_images, st.tuples(*[st.sampled_from([0, 0.1, 0.5])] * 4), seeds)
 def test_color_jitter(version, column, amounts, seed):
     def reference(image, drawn):
         for which in map(int, drawn[:4]):
-            if amounts[which] and (which < 2 or len(image) == 3):
+            if amounts[which] and (which < 2 or column.data.shape[1] == 3):
                 name = ("brightness", "contrast", "saturation", "hue")[which]
                 image = getattr(functional(version), f"adjust_{name}")(image, drawn[4 + which])
         return image
 
-    check(version.ColorJitter(*amounts), column, reference, seed=seed)
+    check(version.ColorJitter(*amounts), column, reference, seed=seed, levels=int(column.kind != "pil"))
 
 
 @seeded

@@ -124,7 +124,7 @@ class Maker:
         pieces = 1 if self._depth >= threads else threads
         indices, seed, seeds = feeds.DeviceIndices(), self._seed, self._seeds
 
-        images = ImageFeeds(self._pool)
+        images = ImageFeeds(self._pool, reduced=plan.options.reduced_decode)
 
         def generator(*place: int) -> feeds.Rng:
             return cache(lambda: np.random.default_rng([seed(), *seeds, *place]))

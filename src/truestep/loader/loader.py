@@ -54,6 +54,7 @@ class Loader(DataLoader[_T_co]):
         batch_transform: Applied last, on the device. It takes and returns the whole batch.
         cache: Read each sample of an unrecognised map-style dataset once, now, and keep it in memory.
         device_memory: The most bytes of data to keep on `device`. 0 streams everything.
+        reduced_decode: Decode a large JPEG at a smaller scale, which changes its pixels a little.
     """
 
     device: torch.device | None
@@ -61,6 +62,7 @@ class Loader(DataLoader[_T_co]):
     batch_transform: Callable[[Any], Any] | None
     cache: bool
     device_memory: float | None
+    reduced_decode: bool
 
     def __init__(
         self,
@@ -87,6 +89,7 @@ class Loader(DataLoader[_T_co]):
         batch_transform: Callable[[Any], Any] | None = None,
         cache: bool = False,
         device_memory: float | None = None,
+        reduced_decode: bool = False,
     ) -> None:
         original = frameworks.rebuilt_by_lightning()
         if isinstance(collate_fn, frameworks.Carrier):
@@ -95,10 +98,13 @@ class Loader(DataLoader[_T_co]):
             transform = carried.transform if transform is None else transform
             batch_transform = carried.batch_transform if batch_transform is None else batch_transform
             device_memory = carried.device_memory if device_memory is None else device_memory
+            reduced_decode = reduced_decode or carried.reduced_decode
             collate_fn = collate_fn.collate_fn
         if not hasattr(dataset, "__getitem__") and not isinstance(dataset, torch.utils.data.IterableDataset):
             raise TypeError(f"dataset must be indexable or an IterableDataset, not {type(dataset).__name__}")
-        self._given_options = Options(device, transform, batch_transform, cache, device_memory)
+        self._given_options = Options(
+            device, transform, batch_transform, cache, device_memory, reduced_decode
+        )
         vars(self).update({name: getattr(self._given_options, name) for name in self._option_names()})
         self.in_order = in_order
         self._between_epochs = _State()

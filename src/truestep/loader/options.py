@@ -18,14 +18,16 @@ class Options:
     batch_transform: Callable[[Any], Any] | None = None
     cache: bool = False
     device_memory: float | None = None
+    reduced_decode: bool = False
 
     def __post_init__(self) -> None:
         for name, function in (("transform", self.transform), ("batch_transform", self.batch_transform)):
             if function is not None and (not callable(function) or isinstance(function, type)):
                 hint = "; put a list of transforms in Compose" if isinstance(function, list | tuple) else ""
                 raise TypeError(f"{name} must be a function or a callable object, not {function!r}{hint}")
-        if self.cache not in (True, False):
-            raise TypeError(f"cache must be True or False, not {self.cache!r}")
+        for name, flag in (("cache", self.cache), ("reduced_decode", self.reduced_decode)):
+            if flag not in (True, False):
+                raise TypeError(f"{name} must be True or False, not {flag!r}")
         if (room := self.device_memory) is not None:
             if isinstance(room, bool) or not isinstance(room, Real):
                 raise TypeError(f"device_memory must be a number of bytes, such as 4e9, not {room!r}")

@@ -224,7 +224,9 @@ def make_plan(loader: DataLoader[Any], collate_fn: Any, options: Options, memory
     try:
         source = source_of(loader.dataset)
         if options.cache:
-            source, parts = _cached_parts(plan, source, memory.cache, may_differ)
+            parts = _cached_views(plan, loader, source, memory)
+            if not parts:
+                source, parts = _cached_parts(plan, source, memory.cache, may_differ)
         else:
             plan.cache_would_help = not plan.obstacles
             keys = leaf_keys(loader.dataset, plan.key)
@@ -274,6 +276,27 @@ def _views(
         return None
     several = sum(bool(each.steps) for each in traced.fields) > 1
     return traced if several and not any(traced.slow_steps()) else None
+
+
+def _cached_views(plan: Plan, loader: DataLoader[Any], source: Source, memory: Memory) -> list[Part]:
+    """Traced parts, with their files decoded, if each makes several batched views of one image."""
+    parts, keys = [], leaf_keys(loader.dataset, plan.key)
+    for at, leaf in enumerate(source.leaves):
+        try:
+            parts.append(_part(plan, loader, leaf, keys[at], memory.tracers.setdefault(at, Tracer())))
+        except Unsupported:
+            return []
+        viewed = [id(each.column) for each in parts[-1].fields if each.steps or each.images]
+        if len(viewed) < 2 or len(set(viewed)) > 1 or any(parts[-1].slow_steps()):
+            return []
+    for at, part in enumerate(parts):
+        for place, each in enumerate(part.fields):
+            if isinstance(each.column, ImageFiles):
+                images, _ = memory.cache.images(
+                    at, part.table.name, each.column, source.rows_of(at), [], True
+                )
+                part.fields[place] = Field(images, each.steps, final=each.final)
+    return parts
 
 
 def _cached_parts(plan: Plan, source: Source, cache: Cache, may_differ: bool) -> tuple[Source, list[Part]]:

@@ -17,7 +17,6 @@ from truestep.loader.images import jpeg
 from truestep.loader.images.jpeg import Bytes
 from truestep.loader.sources.columns import Rows, Unsupported, is_pil
 from truestep.loader.sources.originals import is_original
-from truestep.loader.transforms.steps import stock_name
 
 CHANNELS = {"L": 1, "RGB": 3}
 MARGIN = 32  # bytes after an image that a kernel may read
@@ -28,16 +27,21 @@ _buffers = threading.local()
 
 @dataclass
 class Opened:
-    """An image whose size is known. `pixels(rows)` gives at least its first rows, packed, and a margin."""
+    """An image whose size is known.
+
+    `pixels(rows, reduction)` gives at least its first rows, packed, and a margin. It first divides each side
+    by `reduction`, a power of two, rounding up.
+    """
 
     mode: str
     height: int
     width: int
-    pixels: Callable[[int], Bytes]
+    pixels: Callable[[int, int], Bytes]
+    most_reduction: int = 1
 
     @classmethod
     def of(cls, image: Any) -> "Opened":
-        return cls(image.mode, image.height, image.width, lambda rows: _packed(image))
+        return cls(image.mode, image.height, image.width, lambda rows, reduction: _packed(image))
 
 
 class ImageColumn(ABC):
@@ -98,7 +102,9 @@ class ImageFiles(ImageColumn):
         # PIL has its own formula for grey, and its own limit on size.
         if found is None or mode not in ("RGB", found.mode) or _too_large(found.height * found.width):
             return Opened.of(self.image(row))
-        return Opened(mode, found.height, found.width, partial(self._decode, row, found, mode))
+        return Opened(
+            mode, found.height, found.width, partial(self._decode, row, found, mode), found.most_reduction
+        )
 
     def info(self, row: int) -> dict[Any, Any]:
         with self._reading(row) as image:
@@ -111,17 +117,17 @@ class ImageFiles(ImageColumn):
                 found.add((self.mode or image.mode, image.height, image.width))
         return found
 
-    def _decode(self, row: int, found: jpeg.Jpeg, mode: str, rows: int) -> Bytes:
+    def _decode(self, row: int, found: jpeg.Jpeg, mode: str, rows: int, reduction: int) -> Bytes:
         size = found.height * found.width * CHANNELS[mode] + MARGIN
         if len(getattr(_buffers, "pixels", ())) < size:
             _buffers.pixels = np.empty(size, np.uint8)
         pixels: Bytes = _buffers.pixels
-        if found.decode(mode, rows, pixels):
+        if found.decode(mode, rows, pixels, reduction):
             return pixels
         image = self.image(row)
         if (image.mode, image.height, image.width) != (mode, found.height, found.width):
             raise OSError(f"the image {self.paths[row]} changed while it was being read")
-        return _packed(image)
+        return _packed(image.reduce(reduction))
 
     @contextmanager
     def _reading(self, row: int) -> Iterator[Any]:
@@ -192,7 +198,7 @@ class DecodedImages(ImageColumn):
 
     def open(self, row: int) -> Opened:
         one = self._stored[row]
-        return Opened(one.mode, one.height, one.width, lambda rows: one.data)
+        return Opened(one.mode, one.height, one.width, lambda rows, reduction: one.data)
 
     def info(self, row: int) -> dict[Any, Any]:
         return dict(self._stored[row].info)
@@ -213,12 +219,6 @@ def folder_columns(dataset: Any) -> tuple[ImageFiles, list[Any]]:
     ):
         raise Unsupported("torchvision's image loader has been replaced")
     return ImageFiles([path for path, _ in dataset.samples], "RGB"), [label for _, label in dataset.samples]
-
-
-def fixed_steps(steps: Sequence[Any]) -> int:
-    """How many leading steps draw nothing, and give a PIL image for a PIL image. Any thread may run those."""
-    fixed = "Resize", "CenterCrop", "Grayscale", "Pad", "RGB"
-    return next((at for at, step in enumerate(steps) if stock_name(step) not in fixed), len(steps))
 
 
 def spread(count: int) -> list[int]:

@@ -27,19 +27,26 @@ class Jpeg:
     # Where the height is written, if the file is one unbroken scan from top to bottom.
     height_at: int | None
 
-    def decode(self, mode: str, rows: int, out: Bytes) -> bool:
+    @property
+    def most_reduction(self) -> int:
+        """The decoder is told a width, which in a narrow image does not say what scale is meant."""
+        return 8 if self.width >= 64 else 1
+
+    def decode(self, mode: str, rows: int, out: Bytes, reduction: int = 1) -> bool:
         """Write at least the first `rows` rows, and say whether that worked."""
         if self.height_at is not None:
             # The decoder cannot crop, but it stops at the height that the header gives.
-            shorter = min(self.height, rows + _CONTEXT_ROWS)
+            shorter = min(self.height, (rows + _CONTEXT_ROWS) * reduction)
             self.data[self.height_at : self.height_at + 2] = shorter.to_bytes(2, "big")
+        colours, width = "RGB" if mode == "RGB" else "GRAY", -(-self.width // reduction)
+        scale = {"min_width": width} if reduction > 1 else {}
         try:
             # It then warns of the bytes left over. Only a marker could raise an error among them.
             strict = self.height_at is None
-            _library().decode_jpeg(self.data, "RGB" if mode == "RGB" else "GRAY", buffer=out, strict=strict)
+            made = _library().decode_jpeg(self.data, colours, buffer=out, strict=strict, **scale)
         except ValueError:
             return False
-        return True
+        return bool(made.shape[1] == width)
 
 
 def parse(data: bytearray) -> Jpeg | None:

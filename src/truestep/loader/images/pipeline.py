@@ -1,21 +1,24 @@
 """Plan a transform for a column of images."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from truestep.loader.images.columns import CHANNELS, ImageColumn, fixed_steps
+from truestep.loader.images.columns import CHANNELS, ImageColumn
+from truestep.loader.images.pil_steps import PilSteps, pil_steps
 from truestep.loader.images.sizing import Sizing, sizing_of, unchanged
 from truestep.loader.sources.columns import Form
 from truestep.loader.transforms.chain import Pipeline, obstacles
+from truestep.loader.transforms.steps import name_of
 
 if TYPE_CHECKING:
     from truestep.loader.kernels.program import Program
 
 _ANY_SIZE = 4096, 4096  # to plan for, where the size does not matter
+_LARGE_BYTES = 1 << 20  # only a sizing resizes images above this without large tables and buffers
 
 
 class ImagePipeline:
@@ -27,7 +30,7 @@ class ImagePipeline:
 
     def __init__(self, column: ImageColumn, steps: Sequence[Any]) -> None:
         self.column, self.steps = column, list(steps)
-        self.prepare: list[Any] = []
+        self.prepare = PilSteps([])
         self.sizing: Sizing | None = None
         self.batched: Pipeline | None = None
         self.rest = self.steps
@@ -49,7 +52,8 @@ class ImagePipeline:
         self.after = self.batched.after if self.batched and not self.rest else None
 
     def __str__(self) -> str:
-        return f"{self.column} -> {self.after}" if self.after else str(self.column)
+        text = f"{self.column} -> {self.after}" if self.after else str(self.column)
+        return f"{text}, with PIL for {', '.join(map(name_of, self.prepare.steps))}" if self.prepare else text
 
     def program(self, *, bytes_only: bool) -> "Program | None":
         """CPU kernels for the sizing and the batched steps, or those of them that give uint8."""
@@ -60,20 +64,35 @@ class ImagePipeline:
         program: Program | None = kernels.build([self.sizing.op, *operations])
         return program
 
-    def _plan(self, mode: str, sizes: set[tuple[int, int]]) -> None:
-        start, sizing, channels = 0, None, CHANNELS[mode]
-        for start in range(fixed_steps(self.steps) + 1):
-            channels = _channels_after(self.steps[start - 1], channels) if start else channels
+    def _plan(self, mode: str, sizes: set[tuple[int, ...]]) -> None:
+        """Takes the way that leaves the fewest steps to the loop's thread, and then the fewest to PIL."""
+        ways = list(self._sizings(CHANNELS[mode], sizes.pop() if len(sizes) == 1 else None))
+        if self.image_bytes > _LARGE_BYTES:
+            ways.sort(key=lambda way: not way[1].covers)
+        for start, sizing in ways:
+            batched = Pipeline(self.steps[start + sizing.covers :], sizing.after)
+            rest = self.steps[start + sizing.covers + batched.covers :]
+            if len(rest) < len(self.rest):
+                self.prepare, self.sizing = PilSteps(self.steps[:start]), sizing
+                self.batched, self.rest = batched, rest
+
+    def _sizings(self, channels: int, size: tuple[int, ...] | None) -> Iterator[tuple[int, Sizing]]:
+        """Each number of steps that PIL could run, and a sizing that could follow them."""
+        for start in range(pil_steps(self.steps) + 1):
+            if start:
+                step = self.steps[start - 1]
+                channels, size = _channels_after(step, channels), _size_after(step, size)
             if sizing := sizing_of(self.steps[start:], Form("pil", (channels, *_ANY_SIZE), torch.uint8)):
-                break
-        if sizing is None and len(sizes) == 1:
-            start, sizing = 0, unchanged(Form("pil", (CHANNELS[mode], *sizes.pop()), torch.uint8))
-        if sizing is None:
-            return
-        batched = Pipeline(self.steps[start + sizing.covers :], sizing.after)
-        if sizing.covers or batched.covers:
-            self.prepare, self.sizing, self.batched = self.steps[:start], sizing, batched
-            self.rest = self.steps[start + sizing.covers + batched.covers :]
+                yield start, sizing
+            if size:
+                yield start, unchanged(Form("pil", (channels, *size), torch.uint8))
+
+
+def _size_after(step: Any, size: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    """The height and width that all images are likely to have. Each is checked when it is read."""
+    if hasattr(step, "size"):
+        return tuple(step.size) if isinstance(step.size, Sequence) and len(step.size) == 2 else None
+    return None if hasattr(step, "padding") or getattr(step, "expand", False) else size
 
 
 def _channels_after(step: Any, channels: int) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from random import Random
 from typing import Any, Literal
 
@@ -39,12 +39,48 @@ class Axis:
     def crop(self, offset: int) -> None:
         self.start += self.direction * offset
 
+    def reduce(self, factor: int) -> None:
+        """Take the same part of the image once that has been made `factor` times smaller."""
+        low = self.origin if self.step > 0 else self.origin - self.length + 1
+        low, high = low // factor, -(-(low + self.length) // factor)
+        self.origin, self.length = low if self.step > 0 else high - 1, high - low
+
     def reach(self, outputs: int, radius: int) -> int:
         """A bound on the source's rows that the first `outputs` rows are made from."""
         if self.step < 0:
             return self.origin + 1
         scale, last = self.length / self.resized, max(self.start, self.start + self.direction * outputs, 0)
         return self.origin + min(self.length, math.ceil((last + 1) * scale + radius * max(scale, 1)) + 1)
+
+
+@dataclass
+class Placement:
+    """Where in one image its result, which is `height` rows high, comes from."""
+
+    rows: Axis
+    columns: Axis
+    radius: int  # of the filter
+    height: int
+    image_width: int
+
+    @property
+    def reduction(self) -> int:
+        """The greatest power of two that the image can be reduced by, with nothing then to be enlarged."""
+        spare = min(axis.length // axis.resized for axis in (self.rows, self.columns))
+        return 1 << max(spare.bit_length() - 1, 0)
+
+    @property
+    def reach(self) -> int:
+        return self.rows.reach(self.height, self.radius)
+
+    def reduce(self, factor: int) -> None:
+        if factor > 1:
+            self.rows.reduce(factor)
+            self.columns.reduce(factor)
+            self.image_width = -(-self.image_width // factor)
+
+    def numbers(self) -> tuple[int, ...]:
+        return self.image_width, self.radius, *self.rows.numbers(), *self.columns.numbers()
 
 
 Move = Callable[[Axis, Axis, Random], None]
@@ -63,18 +99,17 @@ class Sizing:
     def random(self) -> bool:
         return any(getattr(move, "func", None) in (_flip, _random_box, _random_crop) for move in self.moves)
 
-    @property
+    @cached_property
     def op(self) -> ops.Fit:
         arithmetic: Literal["pil", "uint8"] = "pil" if self.filters[0].arithmetic == "pil" else "uint8"
         return ops.Fit(self.after, self.after, arithmetic)
 
-    def draw(self, height: int, width: int, random: Random) -> tuple[tuple[int, ...], int]:
-        """The parameters for an image of this size, and how many of its rows they need."""
+    def place(self, height: int, width: int, random: Random) -> Placement:
         rows, columns = Axis(height), Axis(width)
         for move in self.moves:
             move(rows, columns, random)
         radius = MODES.index(random.choice(self.filters).mode)
-        return (width, radius, *rows.numbers(), *columns.numbers()), rows.reach(self.after.shape[1], radius)
+        return Placement(rows, columns, radius, self.after.shape[1], width)
 
 
 def unchanged(form: Form) -> Sizing:

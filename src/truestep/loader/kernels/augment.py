@@ -9,6 +9,7 @@ from truestep.loader.transforms.edits import (
     AUTOCONTRAST,
     BILINEAR,
     BRIGHTNESS,
+    COLOR,
     CONTRAST,
     EQUALIZE,
     FIXED_ONE,
@@ -151,25 +152,34 @@ def _spread_levels(source: int, target: int, area: int, equalize: bool, work: in
         out[at] = table[plane[at]]
 
 
-def change_values(source: int, target: int, settings: int, params: int, work: int) -> None:
-    s, kind, value = i64(settings), int(f32(params)[KIND]), f32(params)[VALUE]
-    channels, area, other = s[0], s[1] * s[2], u8(work)
-    if kind < SHARPNESS:
-        # These mix the image with another, as sharpness does: black, its grey, or its mean.
-        total = 0 if kind == BRIGHTNESS else _gray(source, work, channels, area)
-        if kind in (BRIGHTNESS, CONTRAST):
-            for at in range(area):
-                other[at] = (2 * total + area) // (2 * area)
+@helper
+def blend(source: int, target: int, settings: int, kind: int, factor: Scalar, work: int) -> None:
+    """Mix the image with another: black, its grey, its mean, or a softened copy."""
+    s, other = i64(settings), u8(work)
+    channels, area = s[0], s[1] * s[2]
+    total = _gray(source, work, channels, area) if kind in (COLOR, CONTRAST) else 0
+    if kind in (BRIGHTNESS, CONTRAST):
+        for at in range(area):
+            other[at] = (2 * total + area) // (2 * area)
     for start in range(0, channels * area, area):
         plane, out = u8(source + start), u8(target + start)
-        if kind <= SHARPNESS:
-            if kind == SHARPNESS:
-                _soften(source + start, work, s[1], s[2])
-            for at in range(area):
-                base = float32(int32(other[at]))
-                mixed = base + value * (float32(int32(plane[at])) - base)
-                out[at] = int32(min(max(mixed, float32(0)), float32(255)))
-        elif kind in (AUTOCONTRAST, EQUALIZE):
+        if kind == SHARPNESS:
+            _soften(source + start, work, s[1], s[2])
+        for at in range(area):
+            base = float32(int32(other[at]))
+            mixed = base + factor * (float32(int32(plane[at])) - base)
+            out[at] = int32(min(max(mixed, float32(0)), float32(255)))
+
+
+def change_values(source: int, target: int, settings: int, params: int, work: int) -> None:
+    s, kind, value = i64(settings), int(f32(params)[KIND]), f32(params)[VALUE]
+    channels, area = s[0], s[1] * s[2]
+    if kind <= SHARPNESS:
+        blend(source, target, settings, kind, value, work)
+        return
+    for start in range(0, channels * area, area):
+        plane, out = u8(source + start), u8(target + start)
+        if kind in (AUTOCONTRAST, EQUALIZE):
             _spread_levels(source + start, target + start, area, kind == EQUALIZE, work)
         else:
             # The rest mask the levels below a threshold and add to them, and invert or keep the others.

@@ -93,7 +93,7 @@ def gray(source: int, target: int, settings: int, params: int, work: int) -> Non
 
 
 @inline
-def _level(sector: Scalar, value: Scalar, falling: Scalar, low: Scalar, rising: Scalar) -> Scalar:
+def level_in_sector(sector: Scalar, value: Scalar, falling: Scalar, low: Scalar, rising: Scalar) -> Scalar:
     """One channel's level, by how many sixths of the colour wheel the hue is past that channel."""
     sector = sector + float32(6) if sector < ZERO else sector
     level = low if sector < float32(4) else rising
@@ -126,9 +126,9 @@ def _shift_hue(image: int, area: int, shift: Scalar, v2: bool, whole: bool) -> N
         rest = ONE - saturation
         rising = _clamp(value * (saturation * part + rest if v2 else ONE - saturation * (ONE - part)), ONE)
         falling, low = _clamp(value * (ONE - saturation * part), ONE), _clamp(value * rest, ONE)
-        reds[at] = _level(sector, value, falling, low, rising)
-        greens[at] = _level(sector - float32(2), value, falling, low, rising)
-        blues[at] = _level(sector - float32(4), value, falling, low, rising)
+        reds[at] = level_in_sector(sector, value, falling, low, rising)
+        greens[at] = level_in_sector(sector - float32(2), value, falling, low, rising)
+        blues[at] = level_in_sector(sector - float32(4), value, falling, low, rising)
     if whole:
         for at in range(3 * area):
             reds[at] = np.floor(reds[at] * float32(255.999))

@@ -19,7 +19,7 @@ import numba
 import numpy as np
 import torch
 
-from truestep.loader.kernels import augment, blur, colour, driver, fit, geometry, resize
+from truestep.loader.kernels import augment, blur, colour, driver, fit, geometry, pil_jitter, resize
 from truestep.loader.kernels.intrinsics import VECTOR, compiled
 from truestep.loader.sources.columns import Form, Rows
 from truestep.loader.transforms import edits, ops, resampling
@@ -198,8 +198,10 @@ class Program:
                     self._emit(geometry.warp_nearest, op, offset, self._vectors(fill, op.before))
             case ops.Erase():
                 self._emit(geometry.erase, op, offset, self._vectors(op.value, op.before) if op.value else 0)
+            case ops.Jitter(style="pil"):
+                self._emit(pil_jitter.jitter, op, offset, op.width // 2)
             case ops.Jitter():
-                self._emit_on_floats(colour.jitter, op, offset, op.width // 2, op.v2, whole)
+                self._emit_on_floats(colour.jitter, op, offset, op.width // 2, op.style == "v2", whole)
             case ops.Gray():
                 style = ("v1", "v2", "pil").index(op.style)
                 self._emit_on_floats(colour.gray, op, offset, op.after.shape[0], style, whole)

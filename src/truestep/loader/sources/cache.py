@@ -13,7 +13,8 @@ import torch
 
 from truestep.loader.annotations import is_annotated
 from truestep.loader.images.caching import decode_all
-from truestep.loader.images.columns import DecodedImages, ImageFiles, fixed_steps, spread
+from truestep.loader.images.columns import DecodedImages, ImageFiles, spread
+from truestep.loader.images.pil_steps import fixed_steps
 from truestep.loader.sources import memory
 from truestep.loader.sources.columns import (
     Column,
@@ -60,23 +61,29 @@ class Cache:
         """The table, with these rows of its first column, of image files, in memory."""
         files, steps = table.columns[0], steps_of(table.transform) + steps_of(transform)
         assert isinstance(files, ImageFiles)
+        images, count = self.images(at, table.name, files, rows, steps, may_differ)
+        columns = [images, *table.columns[1:]]
+        return replace(table, name=f"{table.name} (cached)", columns=columns, steps_done=count)
+
+    def images(
+        self, at: int, name: str, files: ImageFiles, rows: Sequence[int], steps: list[Any], may_differ: bool
+    ) -> tuple[DecodedImages, int]:
+        """These rows of the files, decoded, and how many of the steps they have been through."""
         made_with = rows, files.take(rows).paths, files.mode, list(map(repr, steps[: fixed_steps(steps)]))
         if at not in self._decoded or self._decoded[at][0] != made_with:
             self._decoded.pop(at, None)
             examples = [files.image(rows[place]) for place in spread(len(rows))]
             done = _worth_doing_once(steps, examples) if examples else []
             examples = [apply_steps(done, image) for image in examples]
-            _check_room(table.name, len(rows), examples)
+            _check_room(name, len(rows), examples)
             if len(set(map(_signature, examples))) > 1 and not may_differ:
                 with Generators().restored():
-                    _check_evened_out(table.name, steps[len(done) :], examples)
+                    _check_evened_out(name, steps[len(done) :], examples)
             with _progress_bar() as bar:
-                advance = partial(bar.advance, bar.add_task(f"Caching {table.name}", total=len(rows)))
+                advance = partial(bar.advance, bar.add_task(f"Caching {name}", total=len(rows)))
                 images = decode_all(files, rows, done, thread_count(0, decoding=True), advance)
             self._decoded[at] = made_with, images, len(done)
-        _, images, count = self._decoded[at]
-        columns = [images, *table.columns[1:]]
-        return replace(table, name=f"{table.name} (cached)", columns=columns, steps_done=count)
+        return self._decoded[at][1:]
 
     def table(
         self, at: int, dataset: Any, rows: Sequence[int], transform: Any, may_differ: bool, *, whole: bool

@@ -57,9 +57,10 @@ def check_options(step: Any) -> None:
                 raise Unsupported(f"holds {name_of(inner)}, which {error}") from None
     if name == "RandomRotation" and step.expand:
         raise Unsupported("has expand=True, which gives each sample its own size")
-    known = MODES[:3] if name in policies.POLICIES else (*MODES, "nearest-exact")
+    warps = name in ("RandomRotation", "RandomAffine", *policies.POLICIES)
+    known = MODES[:3] if warps else (*MODES, "nearest-exact")
     for mode in modes_of(step) if hasattr(step, "interpolation") else ():
-        if mode not in (MODES[:2] if name in ("RandomRotation", "RandomAffine") else known):
+        if mode not in known:
             raise Unsupported(f"has no batched form for {mode} interpolation")
 
 

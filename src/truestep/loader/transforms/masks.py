@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from truestep.loader.sources.columns import Form, Unsupported
-from truestep.loader.transforms import ops
+from truestep.loader.transforms import edits, ops
 from truestep.loader.transforms.lowering import lower
 from truestep.loader.transforms.ops import Op
 from truestep.loader.transforms.resampling import Filter
@@ -73,6 +73,8 @@ def _moved(step: Any, op: Op, before: Form) -> Op:
             return replace(op, before=before, after=after, ops=(_moved(step, op.ops[0], before),))
         case ops.Pad():
             return replace(op, before=before, after=after, fill=_fill(step, before))
+        case edits.Warp():
+            return _moved(step, op.affine, before)
         case ops.Affine():
             return replace(op, before=before, after=after, fill=_fill(step, before), bilinear=False)
         case ops.Resize() if op.filter.mode != "nearest-exact":  # which only some versions use on masks

@@ -17,6 +17,7 @@ from truestep.loader.transforms.resampling import Filter
 
 Numbers = npt.NDArray[Any]
 Range = tuple[float, float]
+Style = Literal["v1", "v2", "pil"]  # whose formulas to follow: they round differently
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 SKIP = -1
@@ -218,6 +219,14 @@ class Affine(Op):
         return sampled
 
     def encode(self, sampled: Numbers) -> Numbers:
+        # In grid_sample's units, where the image spans -1 to 1.
+        _, height, width = self.before.chw
+        halves = np.array([[width / 2], [height / 2]], np.float32)
+        encoded: Numbers = self.matrix(sampled).astype(np.float32) / halves
+        return encoded.reshape(-1, 6)
+
+    def matrix(self, sampled: Numbers) -> Numbers:
+        """In pixels from the middle of the image."""
         angle, shear_x, shear_y = np.radians(sampled[:, [0, 4, 5]]).T
         shift, scale = sampled[:, 1:3], sampled[:, 3]
         # The forward map is a rotation after two shears, so its determinant is 1 before scaling.
@@ -225,11 +234,7 @@ class Affine(Op):
         b, d = -a * np.tan(shear_x) - np.sin(angle), -c * np.tan(shear_x) + np.cos(angle)
         inverse = (np.column_stack([d, -b, -c, a]) / scale[:, None]).reshape(-1, 2, 2)
         offset = self.center - (inverse * (shift + self.center)[:, None]).sum(2)
-        matrix = np.concatenate([inverse, offset[..., None]], axis=2).astype(np.float32)
-        # In grid_sample's units, where the image spans -1 to 1.
-        _, height, width = self.before.chw
-        encoded: Numbers = matrix / np.array([[width / 2], [height / 2]], np.float32)
-        return encoded.reshape(-1, 6)
+        return np.concatenate([inverse, offset[..., None]], axis=2)
 
 
 @dataclass(frozen=True)
@@ -241,7 +246,7 @@ class Jitter(Op):
     """
 
     ranges: tuple[Range | None, Range | None, Range | None, Range | None]
-    v2: bool
+    style: Style
 
     @property
     def blends(self) -> int:
@@ -290,9 +295,9 @@ class Blur(Op):
 
 @dataclass(frozen=True)
 class Gray(Op):
-    """Luminance, in as many channels as `after` has. The three styles round differently."""
+    """Luminance, in as many channels as `after` has."""
 
-    style: Literal["v1", "v2", "pil"]
+    style: Style
 
 
 @dataclass(frozen=True)

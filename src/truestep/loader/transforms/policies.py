@@ -3,16 +3,13 @@
 The magnitudes and the sub-policies are the transform's own. What is not modelled raises LookupError.
 """
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from truestep.loader.sources.columns import Form
 from truestep.loader.transforms import edits
-from truestep.loader.transforms.edits import Draw, Edit, Policy
-from truestep.loader.transforms.ops import Numbers
+from truestep.loader.transforms.edits import Edit, Policy, any_of, in_sequences
 from truestep.loader.transforms.steps import is_v2
 
 POLICIES = ("RandAugment", "TrivialAugmentWide", "AutoAugment")
@@ -52,7 +49,7 @@ def policy_of(step: Any, form: Form) -> Policy:
         value = getattr(step, attribute) if attribute else 0
         if not least <= value <= most:
             raise LookupError(value)
-        return in_sequences([[Edit(kind, one_of([value]), step.p)]])
+        return in_sequences([[Edit(kind, any_of([value]), step.p)]])
     if name == "AutoAugment":
         space = _space(step, form, _AUTOAUGMENT_BINS)
         return in_sequences(
@@ -65,22 +62,6 @@ def policy_of(step: Any, form: Form) -> Policy:
     level, turns = (step.magnitude, step.num_ops) if name == "RandAugment" else (None, 1)
     found = tuple(_edit(step, form, space, edit, level) for edit in space)
     return Policy(found, turns, lambda rng, count: rng.integers(len(found), size=(count, turns)))
-
-
-def in_sequences(sequences: Sequence[Sequence[Edit]]) -> Policy:
-    """A policy that applies one of these sequences, which have one length."""
-    found = tuple(edit for sequence in sequences for edit in sequence)
-    (turns,) = {len(sequence) for sequence in sequences}
-    return Policy(found, turns, one_of(np.arange(len(found)).reshape(-1, turns)))
-
-
-def one_of(values: Any) -> Draw:
-    return partial(_pick, np.asarray(values))
-
-
-def _pick(values: Numbers, rng: np.random.Generator, count: int) -> Numbers:
-    picked: Numbers = values[rng.integers(len(values), size=count)]
-    return picked
 
 
 def _space(step: Any, form: Form, bins: int) -> dict[str, tuple[Any, bool]]:
@@ -98,7 +79,7 @@ def _edit(step: Any, form: Form, space: Any, name: str, level: int | None, p: fl
     """At one level, or at any."""
     kind, (magnitudes, signed) = _KINDS[name], space[name]
     if magnitudes is None or magnitudes.ndim == 0:
-        return Edit(kind, one_of([0.0]), p)
+        return Edit(kind, any_of([0.0]), p)
     values = np.array(magnitudes.tolist(), float)
     values = values if level is None else values[[level]]
     values = np.concatenate([values, -values]) if signed else values
@@ -108,4 +89,4 @@ def _edit(step: Any, form: Form, space: Any, name: str, level: int | None, p: fl
         values = 1 + values
     elif kind == edits.SOLARIZE and is_v2(step):
         values = (255 * values).astype(float if form.kind == "pil" else np.float32)
-    return Edit(kind, one_of(values), p)
+    return Edit(kind, any_of(values), p)

@@ -12,9 +12,8 @@ import numpy as np
 from truestep.loader.sources.columns import Form
 from truestep.loader.sources.originals import is_original
 from truestep.loader.transforms import edits
-from truestep.loader.transforms.edits import Edit, Policy
+from truestep.loader.transforms.edits import Edit, Policy, in_sequences
 from truestep.loader.transforms.ops import Numbers
-from truestep.loader.transforms.policies import in_sequences
 from truestep.loader.transforms.steps import stock_name
 
 # From a strength of 0 to 1, a sign, and the settings, to the number that timm hands its edit.

@@ -20,7 +20,7 @@ def apply_turn(images: Tensor, params: Tensor, policy: Policy, fill: Tensor) -> 
             images = torch.where(warps & (turn[edits.RADIUS] == radius), warped, images)
     if policy.has(*range(edits.BRIGHTNESS, edits.SHARPNESS + 1)):
         blends = (kind >= edits.BRIGHTNESS) & (kind <= edits.SHARPNESS)
-        images = torch.where(blends, _blend(images, kind, value), images)
+        images = torch.where(blends, blend(images, kind, value, sharpens=True), images)
     if policy.has(*range(edits.POSTERIZE, edits.INVERT + 1)):
         levels = images.flatten(2).long()
         images = _tables(levels, kind[:, 0], value[:, 0].long()).gather(2, levels).view(images.shape)
@@ -77,17 +77,18 @@ def _between(values: list[Tensor], part: Tensor) -> Tensor:
     return b + part * (c - a + part * (2 * (a - b) + c - d + part * (b - a + d - c)))
 
 
-def _blend(images: Tensor, kind: Tensor, factor: Tensor) -> Tensor:
+def blend(images: Tensor, kind: Tensor, factor: Tensor, *, sharpens: bool) -> Tensor:
     """Mix each image with black, its grey, its mean, or a softened copy."""
     gray, area = pil_gray(images), images.shape[2] * images.shape[3]
     mean = (2 * gray.sum((1, 2, 3), keepdim=True) + area) // (2 * area)
     own = images.float()
-    soft = own.clone()
-    if min(images.shape[2:]) > 2:
-        around = functional.avg_pool2d(own, 3, 1, divisor_override=1)
-        soft[..., 1:-1, 1:-1] = ((around + 4 * own[..., 1:-1, 1:-1]) / 13).round_()
     other = torch.where(kind == edits.COLOR, gray, mean * (kind == edits.CONTRAST))
-    other = torch.where(kind == edits.SHARPNESS, soft, other)
+    if sharpens:
+        soft = own.clone()
+        if min(images.shape[2:]) > 2:
+            around = functional.avg_pool2d(own, 3, 1, divisor_override=1)
+            soft[..., 1:-1, 1:-1] = ((around + 4 * own[..., 1:-1, 1:-1]) / 13).round_()
+        other = torch.where(kind == edits.SHARPNESS, soft, other)
     return (other + factor * (own - other)).clamp_(0, 255).to(torch.uint8)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from truestep.loader.device import upload
-from truestep.loader.transforms import edits, ops, resampling, torch_edits
+from truestep.loader.transforms import edits, ops, resampling, torch_colour, torch_edits
 from truestep.loader.transforms.ops import Numbers, Op
 
 # Takes images (N, C, H, W) that it must not change, and its operation's parameters (N, width).
@@ -203,20 +203,7 @@ class TorchPath:
         return warp
 
     def _jitter(self, op: ops.Jitter) -> Apply:
-        whole = not op.before.dtype.is_floating_point
-
-        def jitter(x: Tensor, p: Tensor) -> Tensor:
-            image = x.to(_real(x.dtype))
-            turns = p.to(image.dtype).reshape(len(x), -1, 2, 1, 1, 1).unbind(1)
-            for at, turn in enumerate(turns):
-                which, factor = turn.unbind(1)
-                if op.ranges[ops.HUE] and at == op.blends:
-                    image = _shift_hue(image, factor, whole, op.v2)
-                else:
-                    image = _blend(image, which, factor, op, whole)
-            return image.to(x.dtype)
-
-        return jitter
+        return lambda x, p: torch_colour.jitter(x, p, op)
 
     def _augment(self, op: edits.Augment) -> Apply:
         fill = self._channels(op.fill, torch.uint8)
@@ -227,6 +214,8 @@ class TorchPath:
             return x
 
         return augment
+
+    _warp = _augment
 
     def _blur(self, op: ops.Blur) -> Apply:
         """Sums shifted copies, since a convolution may run at reduced precision on a GPU."""
@@ -244,14 +233,7 @@ class TorchPath:
         return blur
 
     def _gray(self, op: ops.Gray) -> Apply:
-        def gray(x: Tensor, p: Tensor) -> Tensor:
-            if op.style == "pil":
-                luminance = torch_edits.pil_gray(x)
-            else:
-                luminance = _luminance(x.to(_real(x.dtype)), op.style == "v2")
-            return torch.cat([luminance.to(x.dtype)] * op.after.shape[0], 1)
-
-        return gray
+        return lambda x, p: torch.cat([torch_colour.gray(x, op.style)] * op.after.shape[0], 1)
 
     def _erase(self, op: ops.Erase) -> Apply:
         _, height, width = op.before.chw
@@ -301,49 +283,3 @@ def _as_float(x: Tensor) -> Tensor:
 def _each(values: Tensor, images: Tensor) -> Tensor:
     """One value for each image, shaped to broadcast over it."""
     return values.view(-1, *[1] * (images.ndim - 1))
-
-
-def _luminance(image: Tensor, fused: bool) -> Tensor:
-    if image.shape[1] == 1:
-        return image
-    red, green, blue = image.chunk(3, 1)
-    if fused:
-        return (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
-    return red * 0.2989 + green * 0.587 + blue * 0.114
-
-
-def _blend(image: Tensor, which: Tensor, factor: Tensor, op: ops.Jitter, whole: bool) -> Tensor:
-    """Brightness, contrast and saturation each mix the image with another: black, its mean, its grey."""
-    mixed = image * factor
-    if op.ranges[ops.CONTRAST] or op.ranges[ops.SATURATION]:
-        gray = _luminance(image, op.v2)
-        gray = gray.floor() if whole else gray
-        mean = gray.mean((1, 2, 3), keepdim=True) * (which == ops.CONTRAST)
-        other = torch.where(which == ops.SATURATION, gray, mean)
-        mixed = mixed.addcmul_(other, 1 - factor) if op.v2 else mixed.add_(other * (1 - factor))
-    if whole:
-        return mixed.clamp_(0, 255).floor_()
-    return torch.where(which == ops.SKIP, image, mixed.clamp_(0, 1))
-
-
-def _shift_hue(image: Tensor, shift: Tensor, whole: bool, v2: bool) -> Tensor:
-    if whole:
-        image = image * (1 / 255) if v2 else image / 255
-    low, value = torch.aminmax(image, dim=1, keepdim=True)
-    flat = low == value
-    spread = value - low
-    saturation = spread / value.masked_fill(flat, 1)
-    red, green, blue = ((value - image) / spread.masked_fill_(flat, 1)).split(1, 1)
-    sixths = torch.where(red == 0, blue - green, torch.where(green == 0, red + 2 - blue, green + 4 - red))
-    hue = (sixths * (1 / 6) if v2 else sixths / 6).add_(1).fmod_(1).add_(shift).remainder_(1).mul_(6)
-    sector = hue.floor()
-    part = hue - sector
-    rest = 1 - saturation
-    rising = saturation * part + rest if v2 else 1 - saturation * (1 - part)
-    levels = torch.cat(
-        [value, torch.cat([1 - saturation * part, rest, rising], 1).mul_(value).clamp_(0, 1)], 1
-    )
-    # Round the colour wheel, red takes levels 0, 1, 2, 2, 3, 0; green and blue follow two sectors apart.
-    place = (sector - torch.arange(0, 6, 2, device=image.device).view(3, 1, 1)).nan_to_num_().long() % 6
-    image = levels.gather(1, (place - (place > 2).long()) % 4)
-    return image.mul_(255.999).floor_() if whole else image

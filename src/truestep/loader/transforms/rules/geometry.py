@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from truestep.loader.sources.columns import Form
-from truestep.loader.transforms import ops
+from truestep.loader.transforms import edits, ops
 from truestep.loader.transforms.ops import Op, Range
-from truestep.loader.transforms.resampling import Filter
+from truestep.loader.transforms.resampling import MODES, Filter
 from truestep.loader.transforms.rules.common import (
     Lowered,
     Rule,
@@ -159,7 +159,12 @@ def _warp(step: Any, form: Form, degrees: Range, **more: Any) -> Lowered:
         # PIL drops a fill's fraction at once; on tensors it is rounded with the result.
         whole = as_pixel(fill, form)
         fill = whole if form.kind == "pil" else per_channel(fill, form)
-    return [ops.Affine(form, form, mode_of(step) == "bilinear", fill, center, degrees, **more)], form
+    radius = MODES.index(mode_of(step))
+    affine = ops.Affine(form, form, radius > 0, fill, center, degrees, **more)
+    if form.kind == "pil" and radius:
+        return [edits.Warp.of(affine, radius)], form
+    need(radius < edits.BICUBIC, form)
+    return [affine], form
 
 
 def _random_rotation(step: Any, form: Form) -> Lowered:

@@ -30,6 +30,10 @@ def _need_colour(form: Form) -> None:
     need(form.shape[0] in (1, 3), form)
 
 
+def _style(step: Any, form: Form) -> ops.Style:
+    return "pil" if form.kind == "pil" else "v2" if is_v2(step) else "v1"
+
+
 def _color_jitter(step: Any, form: Form) -> Lowered:
     _need_colour(form)
     brightness, contrast, saturation, hue = (
@@ -39,7 +43,7 @@ def _color_jitter(step: Any, form: Form) -> Lowered:
     if form.shape[0] == 1:
         saturation = hue = None
     ranges = brightness, contrast, saturation, hue
-    return [ops.Jitter(form, form, ranges, is_v2(step))] if any(ranges) else [], form
+    return [ops.Jitter(form, form, ranges, _style(step, form))] if any(ranges) else [], form
 
 
 def _augmented(form: Form, policy: edits.Policy, fill: Any) -> Lowered:
@@ -80,7 +84,7 @@ def _gaussian_blur(step: Any, form: Form) -> Lowered:
 def _gray(step: Any, form: Form, channels: int) -> Lowered:
     _need_colour(form)
     need(channels in (1, 3), form)
-    style: Any = "pil" if form.kind == "pil" else "v2" if is_v2(step) else "v1"
+    style = _style(step, form)
     # v1 leaves a one-channel tensor as it is, or fails, where the others repeat the channel.
     need(style != "v1" or form.shape[0] >= channels, form)
     after = replace(form, shape=(channels, *form.shape[1:]))
