@@ -26,6 +26,7 @@ from tests.loader.helpers import (
     epochs,
     no_warning,
     pictures,
+    stock,
 )
 from truestep import Loader
 
@@ -131,7 +132,7 @@ BATCHED = [
         self.images[i] * self.classes[i],
         self.images[i] > i / 40,
     ),
-    lambda self, i: F.pad(F.interpolate(self.images[i][None], size=9, mode="bilinear")[0], (1, 2), value=3),
+    lambda self, i: F.pad(F.interpolate(self.images[i][None], size=9)[0], (1, 2), value=3),
     lambda self, i: (
         F.one_hot(self.classes[i], 5).float(),
         torch.cat([self.images[i], self.images[i].flip(2)]),
@@ -178,6 +179,17 @@ def test_a_subclass_that_extends_a_stock_dataset_is_batched():
             return (*super().__getitem__(index), index)
 
     assert_fast_and_like_dataloader(cifar(v1.ToTensor(), cls=Indexed))
+
+
+def test_a_wrapper_of_mnist_is_batched():
+    grey = {"data": torch.from_numpy(pictures(COUNT, 6, 6)), "targets": torch.arange(COUNT)}
+    inner = stock(datasets.MNIST, v1.ToTensor(), **grey)
+    assert_fast_and_like_dataloader(own(lambda self, i: self.inner[self.order[i]], inner=inner))
+
+
+def test_interpolation_differs_at_most_in_the_last_bit():
+    dataset = own(lambda self, i: F.interpolate(self.images[i][None], size=(9, 13), mode="bilinear")[0])
+    assert_fast_and_like_dataloader(dataset, batch_size=16, atol=2e-7)
 
 
 def test_it_works_under_subsets_and_beside_other_datasets():

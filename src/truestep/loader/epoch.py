@@ -240,7 +240,12 @@ class Maker:
             values = self._placed(values)
         assert isinstance(values, torch.Tensor)
         # Ordinary views share a version counter: editing one batch would spoil backward() for the others.
-        return values.unsafe_split(size) if values.shape[0] > size else (values,)
+        whole, rest = divmod(len(values), size)
+        return (
+            values.unsafe_split_with_sizes([size] * whole + [rest] * bool(rest))
+            if len(values) > size
+            else (values,)
+        )
 
     def _placed(self, batch: Any) -> Any:
         if self._device is not None:

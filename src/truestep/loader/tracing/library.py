@@ -202,6 +202,7 @@ def _functions(with_pil: bool, with_torchvision: bool) -> dict[int, tuple[Any, C
     if with_pil:
         groups.append((sys.modules["PIL.Image"], "cast", "fromarray"))
     if with_torchvision:
+        groups.append((sys.modules.get("torchvision.utils"), "cast", "_Image_fromarray"))
         groups.append((sys.modules.get("torchvision.transforms.functional"), "other", _VISION))
     found: dict[int, tuple[Any, Category]] = {
         id(Path): (Path, "other"),

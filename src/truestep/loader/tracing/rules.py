@@ -9,6 +9,7 @@ import operator
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from truestep.loader.tracing.stacking import form_of
 
 _CPU = torch.device("cpu")
 _TENSORS = ("tensor", "image")
+_PLANES = 16
+_COPYING_PADS = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
 @dataclass(frozen=True)
@@ -108,9 +111,6 @@ def moved_positions(node: Node, positions: list[Rows]) -> Rows:
     with np.errstate(invalid="ignore"):
         first = moved(0)
         return np.where(moved(1) - first == 1, first, -1).astype(np.int64)
-
-
-_COPYING_PADS = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
 def _example(value: Any) -> Any:
@@ -215,6 +215,8 @@ def _vectorised(node: Node) -> Callable[..., Tensor] | None:
     ):
         return None
     operands = node.operands
+    if node.name == "interpolate" and node.kwargs.get("mode") == "bilinear" and node.example.device == _CPU:
+        return partial(_interpolate, node)
     if node.name == "one_hot" and (*node.args[1:], node.kwargs.get("num_classes", -1))[0] == -1:
         return None
     mapped = torch.vmap(lambda *values: node.call(dict(zip(operands, values, strict=True))))
@@ -224,6 +226,13 @@ def _vectorised(node: Node) -> Callable[..., Tensor] | None:
         warnings.simplefilter("error")  # vmap warns where it would only loop
         mapped(*(each.example.as_subclass(Tensor)[None] for each in operands))
     return mapped
+
+
+def _interpolate(node: Node, data: Tensor) -> Tensor:
+    """Planes are resized independently, and torch is three times as fast with many of them side by side."""
+    planes = data.reshape(-1, math.gcd(math.prod(data.shape[:-2]), _PLANES), *data.shape[-2:])
+    resized: Tensor = node.call({node.args[0]: planes.contiguous(memory_format=torch.channels_last)})
+    return resized.contiguous().view(len(data), *node.example.shape)
 
 
 def _gather(node: Node, forms: list[Form], form: Form) -> Callable[..., Tensor] | None:
