@@ -17,6 +17,7 @@ from tests.loader.helpers import (
     assert_fast_and_like_dataloader,
     assert_like_dataloader,
     assert_same,
+    epochs,
     no_warning,
     pictures,
 )
@@ -74,8 +75,10 @@ def test_cached_batches_are_dataloaders(kind):
     assert_fast_and_like_dataloader(Own(SAMPLES[kind]), cache=True)
 
 
-def test_a_dataset_that_returns_one_buffer_again_and_again_is_copied():
-    assert next(iter(Loader(Own(into_one_buffer), 40, cache=True)))[:, 0].tolist() == list(range(40))
+@pytest.mark.parametrize("collate_fn", [None, torch.stack])
+def test_a_dataset_that_returns_one_buffer_again_and_again_is_copied(collate_fn):
+    (batch,) = Loader(Own(into_one_buffer), 40, collate_fn=collate_fn, cache=True)
+    assert batch[:, 0].tolist() == list(range(40))
 
 
 @pytest.mark.parametrize("terminal", [True, False])
@@ -180,14 +183,40 @@ def test_an_image_folder_of_many_sizes_is_resized_once_and_augmented_in_batches(
 
 
 @pytest.mark.filterwarnings("ignore:truestep")
-@pytest.mark.parametrize("num_workers", [0, 1])
-def test_a_collate_fn_is_served_from_the_cache_and_may_take_ragged_samples(num_workers):
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1}, {"num_workers": 1, "worker_init_fn": abs}])
+def test_a_collate_fn_is_served_from_the_cache_and_may_take_ragged_samples(workers):
     dataset = Own(lambda i: torch.arange(i % 7 + 1))
-    loader = assert_like_dataloader(dataset, cache=True, collate_fn=pad_sequence, num_workers=num_workers)
+    loader = assert_like_dataloader(dataset, cache=True, collate_fn=pad_sequence, **workers)
     list(loader)
     reads = dataset.reads.total()
     assert len(list(loader)) == 8
     assert dataset.reads.total() == reads
+
+
+def editing(samples):
+    for sample in samples:
+        tensor, array, numbers, more = sample.pop("fields")
+        tensor += 1
+        array += 1
+        numbers.append(0)
+        more["deep"][0].append(0)
+        sample.update(sums=[tensor.sum(), array.sum(), len(numbers), len(more["deep"][0])])
+    return torch.utils.data.default_collate(samples)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_collate_fn_that_edits_its_samples_sees_what_it_would_without_the_cache(kept):
+    def history(cls, **more):
+        tensors = [torch.zeros(1 + i % 3) for i in range(40)]
+
+        def make(i):
+            tensor = tensors[i] if kept else tensors[i].clone()
+            return {"fields": (tensor, np.zeros(i), [i] * (i % 4), {"deep": [[i]]}), "name": str(i)}
+
+        sampler = torch.utils.data.WeightedRandomSampler(torch.ones(40), 60)
+        return epochs(cls(Own(make), 8, sampler=sampler, collate_fn=editing, **more), 1)
+
+    assert_same(history(Loader, cache=True), history(DataLoader))
 
 
 class Flipping(Own):

@@ -2,17 +2,15 @@
 
 import os
 import random
-from collections import defaultdict, namedtuple
-from dataclasses import dataclass
+from collections import defaultdict
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from PIL import Image
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, default_collate
 from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.transforms import functional as TF
@@ -28,67 +26,8 @@ from tests.loader.helpers import (
     pictures,
     stock,
 )
+from tests.loader.own import COUNT, as_torchvision_does, own
 from truestep import Loader
-
-COUNT = 40
-Record = namedtuple("Record", ["name", "value"])
-
-
-@dataclass
-class Features:
-    ids: list
-    size: int
-
-
-class Data(Dataset):
-    """Holds data of every usual kind. `own` gives it a __getitem__."""
-
-    def __init__(self):
-        rng = np.random.default_rng(0)
-        self.pixels, self.table = pictures(COUNT, 8, 6, 3), rng.normal(size=(COUNT, 6))
-        self.images = torch.from_numpy(rng.random((COUNT, 3, 8, 6), np.float32))
-        self.series, self.tokens = rng.normal(size=(COUNT + 9, 2)), torch.arange(COUNT * 5 + 1)
-        self.labels, self.classes = [at % 5 for at in range(COUNT)], torch.arange(COUNT) % 5
-        self.order, self.mean = rng.permutation(COUNT), rng.normal(size=6)
-        self.pairs = [(f"name{at}", self.table[at]) for at in range(COUNT)]
-        self.records = [Record(f"name{at}", at / 2) for at in range(COUNT)]
-        self.features = [Features([at, at + 1, 7], at) for at in range(COUNT)]
-        self.ragged = [list(range(1 + at % 4)) for at in range(COUNT)]
-        self.numbers = {f"name{at}": at * at for at in range(COUNT)}
-        self.frame = pd.DataFrame(
-            {"a": self.table[:, 0], "b": np.arange(COUNT), "c": self.table[:, 1].astype("f4")}
-        )
-        self.mixed = self.frame.assign(name=[f"name{at}" for at in range(COUNT)])
-        self.shuffled = self.mixed.sample(frac=1, random_state=0)
-        self.transform = v1.Compose([v1.CenterCrop(5), v1.ToTensor(), v1.Normalize(0.5, 0.25)])
-        self.inner, self.scale, self.nothing = cifar(v1.ToTensor(), COUNT), 2, None
-
-    def __len__(self):
-        return COUNT
-
-    @property
-    def width(self):
-        return self.scale * 2
-
-    def doubled(self, value, by=2):
-        return value * by
-
-
-def own(method, **attributes):
-    dataset = type("Own", (Data,), {"__getitem__": method})()
-    vars(dataset).update(attributes)
-    return dataset
-
-
-def as_torchvision_does(self, index):
-    if torch.is_tensor(index):
-        index = index.tolist()
-    image, label = Image.fromarray(self.pixels[index]), self.labels[index]
-    if self.transform is not None:
-        image = self.transform(image)
-    if self.nothing:
-        label = self.nothing(label)
-    return image, label
 
 
 def in_place_on_a_copy(self, index):
@@ -258,7 +197,31 @@ def seeds_its_transforms(self, index):
     return v1.RandomCrop(3)(self.images[index])
 
 
+def asks_forgiveness(self, index):
+    try:
+        self.numbers[f"name{index + 99 * (index == 13)}"]
+    except KeyError:
+        return -1
+    return index
+
+
+def measures_a_window(self, index):
+    start = index + 35 * (index == 13)
+    return index if len(self.series[start : start + 4]) == 4 else -1
+
+
+def seed_by_content(image):
+    torch.manual_seed(int(image.sum() * 99))
+    return image
+
+
 NOT_BATCHED = [
+    asks_forgiveness,
+    measures_a_window,
+    lambda self, i: v1.Compose([v1.ToTensor(), seed_by_content, v1.RandomCrop(3)])(self.pixels[i]),
+    lambda self, i: self.series[i - 2 : i + 1].sum(0),
+    lambda self, i: self.pixels[i, 0, 0, 0] + self.pixels[i, 0, 0, 1] * np.uint8(3),
+    lambda self, i: self.pixels[i, 0, 0] * self.labels[i] + int(self.pixels[i, 0, 0, 0]) * 300 // 299 % 99,
     counts,
     edits_the_data,
     edits_through_a_view,
@@ -282,7 +245,7 @@ NOT_BATCHED = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:.*truestep")
+@pytest.mark.filterwarnings("ignore:.*truestep", "ignore:overflow")
 @pytest.mark.parametrize("method", NOT_BATCHED, ids=lambda method: f"line {method.__code__.co_firstlineno}")
 def test_other_methods_give_dataloaders_batches_and_side_effects(method):
     def history(cls):
@@ -360,60 +323,6 @@ def test_a_label_may_depend_on_what_an_unknown_transform_drew():
     )
     ((images, rows),) = Loader(dataset, COUNT)
     assert not images[torch.arange(COUNT), :, rows].any()
-
-
-SCALE = 1
-
-
-def changeable(self, index):
-    image = self.transform(Image.fromarray(self.pixels[index]))
-    return (
-        image * self.width,
-        self.table[index] * (self.mean * SCALE),
-        self.classes[index],
-        self.doubled(index),
-    )
-
-
-CHANGES = [
-    lambda data, patch: setattr(data, "scale", 2.0),
-    lambda data, patch: setattr(data, "table", data.table + 1),
-    lambda data, patch: data.mean.fill(3),
-    lambda data, patch: data.classes.add_(1),
-    lambda data, patch: data.transform.transforms.pop(),
-    lambda data, patch: setattr(data.transform.transforms[0], "size", (3, 3)),
-    lambda data, patch: setattr(data, "doubled", abs),
-    lambda data, patch: patch.setattr(type(data), "width", 9),
-    lambda data, patch: patch.setattr(type(data), "__getitem__", as_torchvision_does),
-    lambda data, patch: patch.setitem(globals(), "SCALE", 5),
-]
-
-
-@pytest.mark.parametrize("change", CHANGES, ids=lambda change: f"line {change.__code__.co_firstlineno}")
-def test_a_change_in_the_middle_of_an_epoch_shows_in_the_next_batch(change):
-    def history(cls):
-        dataset, seen = own(changeable), []
-        loader = cls(dataset, 5)
-        with pytest.MonkeyPatch.context() as patch:
-            for batch in loader:
-                seen.append(batch)
-                if len(seen) == 3:
-                    change(dataset, patch)
-            return seen, list(loader)
-
-    with pytest.warns(UserWarning, match="changed during the epoch") as caught:
-        assert_same(history(Loader), history(DataLoader))
-    assert len(caught) == 1
-
-
-def test_edits_that_leave_no_trace_show_in_the_next_epoch():
-    dataset = own(
-        lambda self, i: (self.table[i], self.labels[i], self.frame["a"].values[i], self.frame.iloc[i, 1])
-    )
-    loader = Loader(dataset, 5)
-    list(loader)
-    dataset.table[3], dataset.labels[4], dataset.frame["a"], dataset.frame.iloc[7, 1] = 0, 9, 1.5, -1
-    assert_same(list(loader), list(DataLoader(dataset, 5)))
 
 
 def drawn(indices):

@@ -14,7 +14,7 @@ from torchvision import transforms as v1
 
 from tests.loader.helpers import assert_same, cifar, epochs
 from truestep import Loader
-from truestep.loader import epoch, feeds
+from truestep.loader import feeds
 
 
 def large(*more):
@@ -24,7 +24,7 @@ def large(*more):
 
 @pytest.fixture(autouse=True)
 def three_threads(monkeypatch):
-    monkeypatch.setattr(epoch, "thread_count", lambda *_: 3)
+    monkeypatch.setattr("truestep.loader.loader.thread_count", lambda *_: 3)
 
 
 def helpers():
@@ -48,7 +48,7 @@ def test_threads_make_the_batches_that_one_thread_makes(monkeypatch):
         return epochs(loader, 1)
 
     threaded = sums()
-    monkeypatch.setattr(epoch, "thread_count", lambda *_: 1)
+    monkeypatch.setattr("truestep.loader.loader.thread_count", lambda *_: 1)
     assert_same(sums(), threaded)
 
 

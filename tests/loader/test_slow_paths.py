@@ -14,6 +14,7 @@ from tests.loader.helpers import assert_like_dataloader, assert_same, cifar, pic
 from truestep import Loader
 
 ROWS = torch.arange(36.0).view(12, 3)
+PREPARED = {"num_workers": 1, "worker_init_fn": lambda worker: torch.set_printoptions(4)}
 
 
 class Unusual(TensorDataset):
@@ -64,7 +65,7 @@ CASES = {
     "Relabelled.*it calls hash": lambda: (cifar(v1.ToTensor(), cls=Relabelled), {}),
     "list has its own __getitem__.*cache=True": lambda: (list(ROWS), {}),
     "Stream is an IterableDataset": lambda: (Stream(), {"shuffle": False}),
-    r"collate_fn \(longest\)": lambda: (ROWS, {"collate_fn": longest, "num_workers": 1}),
+    r"collate_fn \(longest\)": lambda: (ROWS, {"collate_fn": longest, **PREPARED}),
     "batch_size=None": lambda: (
         TensorDataset(ROWS),
         {"batch_size": None, "shuffle": False, "sampler": BatchSampler(range(12), 5, False)},
@@ -95,7 +96,8 @@ CASES = {
         cifar(v1.ToTensor(), target_transform=abs),
         {"num_workers": 1},
     ),
-    "Lambda.*1 workers": lambda: (around(v1.Lambda(torch.sin)), {"num_workers": 1}),
+    "batches the rest: Lambda": lambda: (around(v1.Lambda(torch.sin)), {"num_workers": 1}),
+    "Lambda.*1 workers": lambda: (around(v1.Lambda(torch.sin)), PREPARED),
 }
 
 

@@ -31,7 +31,8 @@ def warning(plan: Plan) -> str | None:
     return None
 
 
-def explain(plan: Plan, residents: devices.Residents) -> Explanation:
+def explain(plan: Plan, residents: devices.Residents, workers: int) -> Explanation:
+    """`workers` is how many processes will make the batches of a shared plan."""
     transform, batch_transform = plan.options.transform, plan.options.batch_transform
     if plan.obstacles:
         lines = ["Through torch's DataLoader, because:", *(f"  {obstacle}" for obstacle in plan.obstacles)]
@@ -62,6 +63,10 @@ def explain(plan: Plan, residents: devices.Residents) -> Explanation:
                 lines += _steps(field.steps, field.obstacles, "    ")
         if plan.collate_fn:
             lines.append(f"collate_fn: {name_of(plan.collate_fn)}, on each batch's samples")
+        if plan.shared and workers:
+            lines.append(f"Batches are made this way in {workers} worker process{'es' * (workers > 1)}.")
+        elif plan.shared:
+            lines.append("Batches are made in this process, which proved quicker than waiting for workers.")
     if batch_transform is not None:
         lines.append(f"batch_transform: {name_of(batch_transform)}, on each whole batch")
     return Explanation("\n".join(lines))
@@ -86,7 +91,7 @@ def _steps(steps: list[Any], causes: list[str | None], indent: str) -> Iterator[
 
 
 def _kept(plan: Plan, residents: devices.Residents) -> list[Field]:
-    if plan.device is None or plan.device.type == "cpu" or plan.collate_fn:
+    if plan.device is None or plan.device.type == "cpu" or plan.made_on_host:
         return []
     stored = plan.stored()
     fits = residents.choose(list(stored.values()), devices.current(plan.device), plan.options.device_memory)
@@ -94,7 +99,7 @@ def _kept(plan: Plan, residents: devices.Residents) -> list[Field]:
 
 
 def _field(field: Field, plan: Plan, kept: bool) -> str:
-    column, device = field.column, plan.device if field.final and not plan.collate_fn else None
+    column, device = field.column, plan.device if field.final and not plan.made_on_host else None
     if field.images:
         return str(field.images)
     if not isinstance(column, Dense):

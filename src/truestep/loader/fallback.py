@@ -13,6 +13,7 @@ from truestep.loader.device import upload_batch
 from truestep.loader.plan import Plan
 from truestep.loader.sources.columns import Dense, unstack
 from truestep.loader.sources.layout import first_field, with_first_field
+from truestep.loader.sources.source import as_indices
 from truestep.loader.transforms.chain import Chain
 from truestep.loader.transforms.lowering import takes_array_as_tensor
 from truestep.loader.transforms.steps import apply_steps, name_of, steps_of
@@ -73,6 +74,18 @@ class CachedSamples(Dataset[Any]):
 
     def __len__(self) -> int:
         return self._source.size
+
+    def __getitems__(self, indices: Any) -> list[Any]:
+        found = as_indices(indices)
+        if found is None or len(self._parts) > 1 or self._added:
+            return [self[index] for index in indices]
+        layout, fields = self._parts[0]
+        rows, _ = self._source.locate(found)
+        samples = zip(*(column.values(rows) for column, _ in fields), strict=True)
+        steps = [steps for _, steps in fields]
+        if any(steps):
+            return [layout.sample(list(map(apply_steps, steps, values))) for values in samples]
+        return layout.samples(list(zip(*samples, strict=True)))
 
     def __getitem__(self, index: Any) -> Any:
         if not hasattr(index, "__index__"):

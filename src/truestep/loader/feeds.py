@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from truestep.loader import device as devices
+from truestep.loader import seeding
 from truestep.loader.buffers import Buffers, array_over, tensor_over
 from truestep.loader.sources.columns import Column, Dense, Rows
 from truestep.loader.threads import ThreadPool
@@ -44,6 +45,8 @@ class Draws:
     def take(self, count: int) -> ops.Numbers:
         if self._ops is None:
             return no_params(count)
+        if isinstance(self._rng, seeding.Rng) and self._rng.per_batch:
+            return ops.draw(self._ops, self._rng(), count)
         if len(self._left) < count:
             blocks = range(len(self._left), count, _DRAWN_TOGETHER)
             drawn = [ops.draw(self._ops, self._rng(), _DRAWN_TOGETHER) for _ in blocks]

@@ -12,13 +12,17 @@ import torch
 from torch.utils.data import DataLoader
 
 from truestep.loader import device as devices
-from truestep.loader import epoch, explanation, frameworks
+from truestep.loader import epoch, explanation, frameworks, workers
 from truestep.loader.fallback import CachedSamples, Finishing, TransformThenCollate, finish
+from truestep.loader.maker import Destination, Maker, load_kernels
 from truestep.loader.options import NAMES, Options, names_taken
 from truestep.loader.order import Order
 from truestep.loader.plan import Memory, Plan, check_batchable, make_plan
+from truestep.loader.seeding import Seeding
 from truestep.loader.sources.cache import Cache
 from truestep.loader.sources.source import leaves_of
+from truestep.loader.sources.state import Snapshot
+from truestep.loader.threads import ThreadPool, thread_count
 from truestep.loader.transforms.steps import fingerprint
 from truestep.loader.watch import Watch
 
@@ -34,12 +38,13 @@ class _State:
         self.warned = warned
         self.residents = devices.Residents()
         self.epochs = 0
-        # With persistent workers: the seed of the first epoch, or the DataLoader and what it was made for.
+        self.costs: workers.Costs | None = None
+        # With persistent workers: the seed of the first epoch, and their loader with what it was made for.
         self.seed: int | None = None
-        self.workers: tuple[DataLoader[Any], Any] | None = None
+        self.workers: tuple[Any, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "workers": None}
+        return {**vars(self), "workers": None, "costs": None}
 
 
 class Loader(DataLoader[_T_co]):
@@ -163,29 +168,35 @@ class Loader(DataLoader[_T_co]):
         if plan.obstacles:
             return self._through_dataloader(plan)
         check_batchable(plan)
+        state.epochs += self.persistent_workers
+        costs = self._costs(plan) if plan.shared else None
+        if costs and costs.favour_workers:
+            return self._through_workers(plan, costs)
         order = Order(self, state.seed)
-        if self.persistent_workers:
-            state.seed, state.epochs = order.seed, state.epochs + 1
-        maker = epoch.Maker(
+        state.seed = order.seed if self.persistent_workers else None
+        threads = thread_count(self.num_workers, plan.decodes)
+        batches_per_run, depth = epoch.pace(plan, order, threads)
+        maker = Maker(
             plan,
-            order,
-            state.residents,
-            epoch=state.epochs,
-            num_workers=self.num_workers,
-            pinned=self.pin_memory,
-            fetch=partial(
-                _fetch, self.dataset, TransformThenCollate(options.transform, self._collate_fn, True)
-            ),
-            watch=Watch(plan, self, state.memory) if any(part.trace for part in plan.parts) else None,
+            Seeding(order.transform_seed, state.epochs, per_batch=plan.shared),
+            ThreadPool(threads),
+            pieces=1 if depth >= threads else threads,
+            fetch=self._fetcher(plan),
+            watch=self._watch(plan),
+            destination=Destination(plan.device, self.pin_memory, state.residents),
         )
+        schedule = epoch.Schedule(maker, order, batches_per_run, depth)
         last_step = (
             None if options.batch_transform is None else partial(finish, None, options.batch_transform)
         )
-        return epoch.LoaderIter(maker, self.__len__, last_step)
+        next_run = workers.timed(schedule.next_run, costs) if costs else schedule.next_run
+        return epoch.LoaderIter(next_run, schedule.close, self.__len__, last_step)
 
     def explain(self) -> str:
         """How the next epoch's batches will be made, and what, if anything, is done one sample at a time."""
-        return explanation.explain(self._plan(), self._between_epochs.residents)
+        plan = self._plan()
+        processes = self.num_workers if plan.shared and self._costs(plan).favour_workers else 0
+        return explanation.explain(plan, self._between_epochs.residents, processes)
 
     def check_worker_number_rationality(self) -> None:
         """Left to the DataLoader that starts the workers, if one does."""
@@ -212,6 +223,40 @@ class Loader(DataLoader[_T_co]):
             self._between_epochs.warned = message
             warnings.warn(message, stacklevel=3)
 
+    def _fetcher(self, plan: Plan) -> Callable[[Any], Any]:
+        collate = TransformThenCollate(plan.options.transform, self._collate_fn, True)
+        return partial(_fetch, self.dataset, collate)
+
+    def _watch(self, plan: Plan) -> Watch | None:
+        traced = any(part.trace for part in plan.parts)
+        return Watch(plan, self, self._between_epochs.memory) if traced else None
+
+    def _costs(self, plan: Plan) -> workers.Costs:
+        state, code = self._between_epochs, plan.own_code
+        made_for = plan.slow_steps, code
+        if state.costs is None or state.costs.made_for != made_for:
+            unknown = any(part.trace and part.trace.rest for part in plan.parts)
+            state.costs = workers.Costs(made_for, code, movable=not (unknown or self.timeout))
+        return state.costs
+
+    def _through_workers(self, plan: Plan, costs: workers.Costs) -> Iterator[Any]:
+        state = self._between_epochs
+        # Persistent workers hold a copy of everything, so they are replaced when something has changed.
+        used = self.dataset, plan.options.transform, self._collate_fn
+        made_for = (costs, Snapshot(used)) if self.persistent_workers else None
+        if state.workers and state.workers[1] == made_for:
+            processes = state.workers[0]
+        else:
+            state.workers = None
+            load_kernels(plan)
+            threads = max(1, thread_count(0, plan.decodes) // self.num_workers)
+            make = partial(_worker_maker, plan, threads, self._fetcher(plan), self._watch(plan))
+            processes = workers.Workers(self, make, costs)
+        batches = processes.epoch(state.seed, state.epochs)
+        if self.persistent_workers:
+            state.workers, state.seed = (processes, made_for), state.seed or batches.seed
+        return _finished(batches, plan)
+
     def _through_dataloader(self, plan: Plan) -> Iterator[Any]:
         # Persistent workers hold copies of the transforms, so they are replaced when a transform is.
         names, options = ("transform", "target_transform"), plan.options
@@ -228,9 +273,7 @@ class Loader(DataLoader[_T_co]):
                 batched = self.batch_sampler is not None
                 plain.collate_fn = TransformThenCollate(options.transform, self._collate_fn, batched)
             self._between_epochs.workers = (plain, made_for) if self.persistent_workers else None
-        if plan.device is None and options.batch_transform is None:
-            return iter(plain)
-        return Finishing(iter(plain), partial(finish, plan.device, options.batch_transform))
+        return _finished(iter(plain), plan)
 
     def _rebuilt_as(self, plain: DataLoader[Any]) -> "Loader[_T_co]":
         """A Loader like this one, with the dataset, samplers and other arguments of a plain DataLoader."""
@@ -239,6 +282,19 @@ class Loader(DataLoader[_T_co]):
         vars(loader).update(vars(plain), collate_fn=self._collate_fn)
         loader._between_epochs = _State(self._between_epochs.memory.cache, self._between_epochs.warned)
         return loader
+
+
+def _finished(batches: Iterator[Any], plan: Plan) -> Iterator[Any]:
+    if plan.device is None and plan.options.batch_transform is None:
+        return batches
+    return Finishing(batches, partial(finish, plan.device, plan.options.batch_transform))
+
+
+def _worker_maker(
+    plan: Plan, threads: int, fetch: Callable[[Any], Any], watch: Watch | None, seed: int, epoch: int
+) -> Maker:
+    seeding = Seeding(lambda: seed, epoch, per_batch=True)
+    return Maker(plan, seeding, ThreadPool(threads), pieces=threads, fetch=fetch, watch=watch)
 
 
 def _fetch(dataset: Any, collate: Callable[[Any], Any], keys: Any) -> Any:

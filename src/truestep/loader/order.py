@@ -60,7 +60,7 @@ class Order:
 
     def runs(self, batches_per_run: int) -> Iterator[Run | OddBatch]:
         if not self.known:
-            return map(_single, chain(list(islice(self._pulled, self.ahead)), self._pulled))
+            return map(single_run, chain(list(islice(self._pulled, self.ahead)), self._pulled))
         runs = self._whole_epoch(batches_per_run)
         if self.ahead:
             next(runs)
@@ -120,7 +120,7 @@ def _drawn(sampler: Any) -> tuple[Rows, Callable[[], object] | None]:
     return shuffle().cpu().numpy(), shuffle
 
 
-def _single(batch: Iterable[Any]) -> Run | OddBatch:
+def single_run(batch: Iterable[Any]) -> Run | OddBatch:
     keys = list(batch) if isinstance(batch, Iterator) else batch
     indices = as_indices(keys)
     return OddBatch(keys) if indices is None or not len(indices) else Run(indices, len(indices), keys=keys)

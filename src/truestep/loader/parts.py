@@ -1,22 +1,28 @@
 """Make every field of some rows of one dataset: from its columns, or by its trace."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from truestep.loader.device import upload
-from truestep.loader.feeds import Feed, Values
+from truestep.loader.feeds import Feed, Rng, Values
 from truestep.loader.plan import Field, Part
 from truestep.loader.sources.columns import Dense, Rows
+from truestep.loader.tracing.edits import Edits, Unchanged
 from truestep.loader.tracing.graph import Node
 from truestep.loader.tracing.run import Run, Runner
 from truestep.loader.tracing.stacking import Batch, samples, stacked
 
 
+class Started(NamedTuple):
+    fields: Callable[[], list[Values]]
+    unchanged: Unchanged = lambda start, stop: True
+
+
 class PartFeed(Protocol):
-    def start(self, rows: Rows) -> Callable[[], list[Values]]:
+    def start(self, rows: Rows) -> Started:
         """As a Feed's, for all fields."""
         ...
 
@@ -27,31 +33,28 @@ class ColumnsFeed:
     def __init__(self, part: Part, feeds: list[Feed], loose: bool) -> None:
         self._feeds, self._fields, self._loose = feeds, part.fields, loose
 
-    def start(self, rows: Rows) -> Callable[[], list[Values]]:
+    def start(self, rows: Rows) -> Started:
         pending = [feed.start(rows) for feed in self._feeds]
         if self._loose:
-            return lambda: [
-                samples(_batch(field, values())) for field, values in zip(self._fields, pending, strict=True)
-            ]
-        return lambda: [_collatable(values()) for values in pending]
+            pairs = zip(self._fields, pending, strict=True)
+            return Started(lambda: [samples(_batch(field, values())) for field, values in pairs])
+        return Started(lambda: [_collatable(values()) for values in pending])
 
 
 class TraceFeed:
     """Where the method was followed only in part, it gives one field, of whole samples."""
 
-    def __init__(
-        self, part: Part, feeds: list[Feed], loose: bool, rng: Callable[[], np.random.Generator]
-    ) -> None:
+    def __init__(self, part: Part, feeds: list[Feed], loose: bool, rng: Rng, edits: Edits | None) -> None:
         assert part.trace and part.fetch
         self._trace, self._loose, self._fetch = part.trace, loose, part.fetch
         reads = [_reader(field, feed) for field, feed in zip(part.fields, feeds, strict=True)]
-        self._runner = Runner(part.trace.program, reads, rng)
+        self._runner = Runner(part.trace.program, reads, rng, edits)
 
-    def start(self, rows: Rows) -> Callable[[], list[Values]]:
+    def start(self, rows: Rows) -> Started:
         run = Run(self._runner, rows)
-        return lambda: (
-            [self._finished(rows, run.outputs())] if self._trace.rest else self._fields(run.outputs())
-        )
+        if self._trace.rest:
+            return Started(lambda: [self._finished(rows, run.outputs())], run.unchanged)
+        return Started(lambda: self._fields(run.outputs()), run.unchanged)
 
     def _fields(self, batches: list[Batch]) -> list[Values]:
         program, seen = self._trace.program, set[int]()
@@ -80,9 +83,7 @@ class TraceFeed:
         return made
 
 
-def start_merged(
-    parts: list[PartFeed], rows: Rows, owners: Rows, place: Callable[[Any], Any]
-) -> Callable[[], list[Values]]:
+def start_merged(parts: list[PartFeed], rows: Rows, owners: Rows, place: Callable[[Any], Any]) -> Started:
     """Make each row with the feed of the dataset that owns it. `place` brings their tensors to one device."""
     present = np.flatnonzero(np.bincount(owners)).tolist()
     if len(present) == 1:
@@ -99,7 +100,13 @@ def start_merged(
         values = [value for piece in pieces for value in piece]
         return [values[at] for at in back.tolist()]
 
-    return lambda: list(map(merged, *(piece() for piece in pending)))
+    def unchanged(*span: int) -> bool:
+        return all(
+            piece.unchanged(*at.searchsorted(span).tolist())
+            for piece, at in zip(pending, places, strict=True)
+        )
+
+    return Started(lambda: list(map(merged, *(piece.fields() for piece in pending))), unchanged)
 
 
 def _reader(field: Field, feed: Feed) -> Callable[[Rows], Callable[[], Batch]]:

@@ -1,5 +1,6 @@
 """Decide how an epoch's batches are to be made, and say why."""
 
+import multiprocessing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,9 +17,11 @@ from truestep.loader.keys import leaf_keys, maker_of, sampler_key
 from truestep.loader.options import Options
 from truestep.loader.sources.cache import Cache
 from truestep.loader.sources.columns import Column, Dense, Loose, Unsupported
+from truestep.loader.sources.originals import patched_function
 from truestep.loader.sources.source import Source, source_of
-from truestep.loader.sources.state import only_seeds, share_state
+from truestep.loader.sources.state import only_seeds, seeds_torch, share_state
 from truestep.loader.sources.table import Table, stock_table
+from truestep.loader.tracing.edits import Edits
 from truestep.loader.tracing.trace import Trace, Tracer
 from truestep.loader.transforms.chain import Pipeline, obstacles
 from truestep.loader.transforms.lowering import takes_array_as_tensor
@@ -125,6 +128,11 @@ class Part:
         return any(self.slow_steps())
 
     @property
+    def reads_unwatched(self) -> bool:
+        """Whether it reads data in which an edit would go unnoticed."""
+        return bool(self.trace and (self.trace.guards.blind or Edits(self.trace.program).live))
+
+    @property
     def annotated(self) -> bool:
         """Whether it has masks or boxes that are not batched with their images."""
         columns = [each.column for each in self.fields[1:] if not each.leader]
@@ -169,6 +177,33 @@ class Plan:
     # The user's, where the fast path hands it the samples.
     collate_fn: Callable[[list[Any]], Any] | None = None
     key: Any = 0  # an index like the sampler's
+    # Whether the loader's workers may share the per-sample work.
+    shared: bool = False
+    # Whether a batch must hold what a traced dataset does when it is asked for. Workers would have a copy.
+    watched: bool = False
+
+    @property
+    def waits_for_the_loop(self) -> bool:
+        """Whether batches are made one at a time."""
+        return self.shared or any(
+            part.waits_for_the_loop or (self.watched and part.reads_unwatched) for part in self.parts
+        )
+
+    @property
+    def decodes(self) -> bool:
+        return any(each.images for part in self.parts for each in part.fields)
+
+    @property
+    def made_on_host(self) -> bool:
+        """Whether whole batches are made where the dataset has its samples, and only then moved."""
+        return self.shared or self.collate_fn is not None
+
+    @property
+    def own_code(self) -> list[Any]:
+        """What is called for each sample or batch, and could do anything."""
+        steps = [step for part in self.parts for step in part.own_steps]
+        steps += [step for part in self.parts if part.trace for step in part.trace.unknown_steps]
+        return [*steps, self.collate_fn]
 
     @property
     def device(self) -> torch.device | None:
@@ -207,10 +242,9 @@ class Memory:
 
 
 def make_plan(loader: DataLoader[Any], collate_fn: Any, options: Options, memory: Memory) -> Plan:
-    # A collate_fn can be given fetched samples here. But if there are workers, it is theirs to run.
-    collates = (
-        collate_fn is not default_collate and loader.batch_sampler is not None and not loader.num_workers
-    )
+    # A collate_fn can be given fetched samples, unless it belongs in workers that cannot follow a plan.
+    hindrance = _worker_obstacle(loader)
+    collates = collate_fn is not default_collate and loader.batch_sampler is not None and not hindrance
     plan = Plan(options, loader_obstacles(loader, default_collate if collates else collate_fn))
     plan.collate_fn, plan.key = collate_fn if collates else None, sampler_key(loader, memory.key)
     if isinstance(loader.dataset, IterableDataset):
@@ -242,8 +276,28 @@ def make_plan(loader: DataLoader[Any], collate_fn: Any, options: Options, memory
     plan.source, plan.parts, plan.cache_would_help = source, parts, False
     _check_rows(source, [part.table for part in parts])
     if not plan.obstacles:
-        plan.obstacles += _obstacles_in_parts(plan, loader.num_workers, may_differ)
+        plan.obstacles += _obstacles_in_parts(plan, may_differ)
+    plan.watched = not loader.num_workers
+    if loader.num_workers and not plan.obstacles:
+        plan.shared = collates or any(part.needs_workers for part in parts)
+        plan.obstacles += [*plan.slow_steps, hindrance] if plan.shared and hindrance else []
     return plan
+
+
+def _worker_obstacle(loader: DataLoader[Any]) -> str | None:
+    """Why the loader's workers could not make batches by a plan."""
+    if not loader.num_workers:
+        return None
+    context = loader.multiprocessing_context
+    method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
+    if (method or multiprocessing.get_all_start_methods()[0]) != "fork":
+        why = "are not forked"  # each would trace the dataset and load the kernels again, in every epoch
+    elif not only_seeds(loader.worker_init_fn):
+        why = "have a worker_init_fn that does more than seed"
+    else:
+        return None
+    choice = "with num_workers=0 the other steps would be batched"
+    return f"the {loader.num_workers} workers, which {why}, share such per-sample work ({choice})"
 
 
 def _part(plan: Plan, loader: DataLoader[Any], leaf: Any, key: Any, tracer: Tracer) -> Part:
@@ -333,7 +387,7 @@ def _check_rows(source: Source, tables: list[Table]) -> None:
             )
 
 
-def _obstacles_in_parts(plan: Plan, num_workers: int, may_differ: bool) -> list[str]:
+def _obstacles_in_parts(plan: Plan, may_differ: bool) -> list[str]:
     first, *others = plan.parts
     if others and any(part.trace and part.waits_for_the_loop for part in plan.parts):
         return plan.slow_steps
@@ -353,9 +407,10 @@ def _obstacles_in_parts(plan: Plan, num_workers: int, may_differ: bool) -> list[
         own = part.own_steps
         if len(own) > 1 and share_state(own):
             return [f"{' and '.join(map(name_of, own))} share state, so samples must pass through in turn"]
-    if num_workers and any(part.needs_workers for part in plan.parts):
-        choice = "with num_workers=0 the other steps would be batched"
-        return [*plan.slow_steps, f"the {num_workers} workers share such per-sample work ({choice})"]
+        if seeds_torch(own):
+            return ["a transform seeds the generator that others draw from"]
+        if any(each.steps for each in part.fields) and (patched := patched_function()):
+            return [f"torchvision's {patched} has been replaced"]
     return []
 
 

@@ -21,8 +21,7 @@ class Watch:
             memory,
             plan.source.size,
         )
-        # Workers would have had a copy of the dataset, and seen no change either.
-        self._guards = [] if loader.num_workers else [part.trace.guards for part in self._parts if part.trace]
+        self._guards = [part.trace.guards for part in self._parts if part.trace and plan.watched]
         self._changed = False
         self._key = 0 if plan.key is None else plan.key
         self._key_types = key_types([self._key])

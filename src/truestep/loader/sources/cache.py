@@ -26,6 +26,7 @@ from truestep.loader.sources.columns import (
     snapshot,
     unstack,
 )
+from truestep.loader.sources.copies import Copies
 from truestep.loader.sources.layout import FIELD, Layout, first_field, with_first_field
 from truestep.loader.sources.randomness import Generators
 from truestep.loader.sources.reading import Inseparable, Reader, has_torchvision_transform
@@ -146,7 +147,10 @@ def _read_table(
     _check_room(name, len(rows), list(probes.values()))
     writers = [
         _Writer(
-            f"sample{place} of {name}", len(rows), may_differ or (at == 0 and len(steps) > len(done)), whole
+            f"sample{place} of {name}",
+            len(rows),
+            may_differ or (at == 0 and len(steps) > len(done)),
+            Copies() if whole and (at or not steps) else None,
         )
         for at, (place, _) in enumerate(layout.places())
     ]
@@ -154,7 +158,7 @@ def _read_table(
         _check_evened_out(name, steps[len(done) :], [first_field(sample) for sample in probes.values()])
     with _progress_bar() as bar:
         for row in bar.track(reader.watched(rows), len(rows), description=f"Caching {name}"):
-            sample = probes.pop(row) if row in probes else prepared(reader.read(row))
+            sample = probes.pop(row) if row in probes and not whole else prepared(reader.read(row))
             try:
                 values = list(layout.fields(sample))
             except LookupError:
@@ -162,6 +166,7 @@ def _read_table(
                 raise ValueError(f"{name} is ragged: {cause}") from None
             for writer, value in zip(writers, values, strict=True):
                 writer.add(row, value)
+    del sample, values, value  # what is still alive now is the dataset's own
     if len(writers[0].examples) > 1 and not may_differ:
         _check_evened_out(name, steps[len(done) :], writers[0].examples)
     return Table(f"{name} (cached)", layout, [writer.column() for writer in writers], steps_done=len(done))
@@ -231,8 +236,9 @@ def _progress_bar() -> Any:
 class _Writer:
     """Fills one column: a tensor for as long as the values have one form, else a list."""
 
-    def __init__(self, name: str, count: int, may_differ: bool, loose: bool) -> None:
-        self._name, self._count, self._may_differ, self._loose = name, count, may_differ, loose
+    def __init__(self, name: str, count: int, may_differ: bool, copies: Copies | None) -> None:
+        self._name, self._count, self._may_differ, self._copies = name, count, may_differ, copies
+        self._loose = False
         self._dense: Dense | None = None
         self._items: list[Any] = []
         self._filled = 0
@@ -243,6 +249,8 @@ class _Writer:
         if getattr(value, "requires_grad", False):
             raise ValueError(f"cache=True cannot keep {self._name}: it requires gradients")
         self._note_shape(row, value)
+        if self._copies:
+            return self._copies.add(value)
         found = None if self._loose else pixels(value)
         if found and self._filled == 0:
             tensor, kind = found
@@ -257,6 +265,8 @@ class _Writer:
         self._filled += 1
 
     def column(self) -> Column:
+        if self._copies:
+            return self._copies.column()
         return self._dense or DecodedImages.of(self._items) or column_of(self._items)
 
     def _note_shape(self, row: int, value: Any) -> None:

@@ -18,7 +18,7 @@ Rows = npt.NDArray[np.int64]
 Kind = Literal["tensor", "image", "mask", "array", "pil", "number"]
 
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
-_ATOMS = frozenset([*_NUMBERS, str, bytes, type(None)])
+ATOMS = frozenset([*_NUMBERS, str, bytes, type(None)])
 
 
 class Unsupported(Exception):
@@ -108,7 +108,7 @@ def is_tv_image(cls: Any) -> bool:
 
 def snapshot(value: Any) -> Any:
     """A copy that shares no memory with the value, nor with a larger tensor that it is a view of."""
-    if type(value) in _ATOMS:
+    if type(value) in ATOMS:
         return value
     if isinstance(value, torch.Tensor):
         return value.clone()
@@ -117,7 +117,7 @@ def snapshot(value: Any) -> Any:
     if is_pil(value):
         return value.copy()
     if type(value) in (tuple, list):
-        return value[:] if _ATOMS.issuperset(map(type, value)) else type(value)(map(snapshot, value))
+        return value[:] if ATOMS.issuperset(map(type, value)) else type(value)(map(snapshot, value))
     if type(value) is dict:
         return {key: snapshot(item) for key, item in value.items()}
     return copy.deepcopy(value)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 
@@ -56,8 +57,10 @@ class Layout:
         if self.container is None:
             return list(columns[0])
         fields = zip(*columns, strict=True)
-        flat = self.container is tuple and not any(child.container for child in self.children)
-        return list(fields if flat else map(self.sample, fields))
+        flat = not any(child.container for child in self.children)
+        if flat and self.container is dict:
+            return list(map(dict, map(zip, repeat(self.keys), fields)))
+        return list(fields if flat and self.container is tuple else map(self.sample, fields))
 
     def batches(self, columns: Sequence[Sequence[Any]]) -> Iterator[Any]:
         """Batches, from each field's value in every batch."""

@@ -66,6 +66,17 @@ def share_state(steps: Sequence[Any]) -> bool:
     return False
 
 
+def mentions(root: Any, names: set[str]) -> bool:
+    """Whether any code of the user's that the object can reach uses one of these names."""
+    functions = (each for _, each in reachable(root) if isinstance(each, FunctionType))
+    return any(not _is_library(each) and not names.isdisjoint(_names(each.__code__)) for each in functions)
+
+
+def seeds_torch(steps: Sequence[Any]) -> bool:
+    """Batched transforms have generators of their own, which such steps would not reach."""
+    return mentions(steps, {"manual_seed", "set_rng_state", "seed_everything"})
+
+
 def only_seeds(function: Any) -> bool:
     """Whether a worker_init_fn, if there is one, does nothing but seed the global generators."""
     if isinstance(function, functools.partial):

@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from truestep.loader.buffers import array_over
+from truestep.loader.tracing.library import is_pandas
+
 _VALUES = (
     *(type(None), EllipsisType, bool, int, float, complex, str, bytes, range, slice, PurePath, Enum),
     *(np.generic, np.dtype, torch.dtype, torch.device, torch.Size, torch.memory_format),
 )
 _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
-_MOST_MEMBERS, _MOST_BYTES = 256, 16 << 10
+_MOST_MEMBERS, _MOST_BYTES = 256, 64 << 10
 
 
 def is_value(value: Any) -> bool:
@@ -27,8 +30,9 @@ def is_value(value: Any) -> bool:
 class Guards:
     def __init__(self) -> None:
         self._checks: dict[Any, tuple[Callable[[], Any], Any]] = {}
-        # False once the trace has used data too large to watch. It then serves for one epoch.
+        # False once the trace has used data that is not wholly watched. It then serves for one epoch.
         self.complete = True
+        self.blind = False  # some of that data is not watched at all
 
     def __len__(self) -> int:
         return len(self._checks)
@@ -39,6 +43,7 @@ class Guards:
     def include(self, other: "Guards") -> None:
         self._checks |= other._checks
         self.complete &= other.complete
+        self.blind |= other.blind
 
     @property
     def owners(self) -> set[int]:
@@ -63,16 +68,22 @@ class Guards:
             self.read(torch.Tensor.data_ptr, data)
             if not data.is_inference():
                 self.read(getattr, data, "_version")
+        elif is_pandas(data):
+            self._frame(data if hasattr(type(data), "iloc") else getattr(data, "obj", None))
 
     def contents(self, value: Any) -> None:
-        """Watch all that is in the value."""
+        """Watch all that is in a value which the method uses whole, and so reads for every sample."""
         if isinstance(value, _VALUES + _CODE) or (id(value), "contents") in self._checks:
             return
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) or is_pandas(value):
             self.edits(value)
-        elif isinstance(value, np.ndarray) and value.nbytes <= _MOST_BYTES:
+            if _is_small_tensor(value):  # an edit through .data or NumPy leaves the version as it was
+                self.read(np.ndarray.tobytes, array_over(value.detach().as_subclass(torch.Tensor)))
+        elif isinstance(value, np.ndarray):
             self.read(np.ndarray.tobytes, value)
-        elif isinstance(value, tuple | list | set | frozenset | dict) and len(value) <= _MOST_MEMBERS:
+        elif isinstance(value, tuple | list | set | frozenset | dict) and (
+            len(value) <= _MOST_MEMBERS or (isinstance(value, tuple | list) and all(map(is_value, value)))
+        ):
             members = [*value.values(), *value] if isinstance(value, dict) else list(value)
             if not isinstance(value, tuple | frozenset):
                 self._checks[id(value), "contents"] = partial(_has_members, value, members), True
@@ -81,7 +92,7 @@ class Guards:
         elif type(value).__module__.startswith("torchvision.") or isinstance(value, torch.nn.Module):
             self._settings(value)
         else:
-            self.complete = False
+            self.complete, self.blind = False, True
 
     def hold(self) -> bool:
         try:
@@ -91,6 +102,15 @@ class Guards:
         except Exception:  # it has been deleted, or replaced with something else altogether
             return False
         return True
+
+    def _frame(self, data: Any) -> None:
+        """While a shallow copy lives, pandas 3 moves whatever is edited to new memory."""
+        self.complete = False
+        if hasattr(data, "_mgr") and (id(data), "contents") not in self._checks:
+            self._checks[id(data), "contents"] = (
+                partial(_has_blocks, data, _blocks(data), data.copy(False)),
+                True,
+            )
 
     def _settings(self, step: Any) -> None:
         attributes = vars(step)
@@ -115,6 +135,19 @@ def _key(value: Any) -> Any:
 def _has_members(container: Any, members: list[Any]) -> bool:
     now = [*container.values(), *container] if isinstance(container, dict) else container
     return len(now) == len(members) and all(map(operator.is_, now, members))
+
+
+def _blocks(frame: Any) -> list[Any]:
+    return [*frame._mgr.axes, *(block.values for block in frame._mgr.blocks)]
+
+
+def _has_blocks(frame: Any, blocks: list[Any], _copy: Any) -> bool:
+    return _has_members(_blocks(frame), blocks)
+
+
+def _is_small_tensor(value: Any) -> bool:
+    plain = isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided
+    return plain and value.nbytes <= _MOST_BYTES
 
 
 def _equal(one: Any, other: Any) -> bool:

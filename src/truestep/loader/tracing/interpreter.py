@@ -140,10 +140,11 @@ class Frame:
                         return returned
             case ast.Try(body, _, orelse, []):
                 # A sample that raises is made again by the method itself, handlers and all.
-                opaque = len(self._recorder.opaque_steps)
+                before = len(self._recorder.nodes)
                 returned = self.run(body + orelse)
-                if len(self._recorder.opaque_steps) > opaque:
+                if any(node.opaque for node in self._recorder.nodes[before:]):
                     raise Stop("it catches the errors of a transform that is not known")
+                self._recorder.tried += self._recorder.nodes[before:]
                 return returned
             case ast.With([ast.withitem(context, target)], body) if target:
                 opened = self._value(context)

@@ -12,7 +12,8 @@ import torch
 from truestep.loader.images import ImageFiles
 from truestep.loader.sources.columns import Dense, Form, is_pil
 from truestep.loader.tracing import frames, library, rules, views
-from truestep.loader.tracing.graph import PACKERS, Assumption, Node, in_order
+from truestep.loader.tracing.graph import PACKERS, Node, in_order
+from truestep.loader.tracing.recorder import Recorder
 from truestep.loader.tracing.rules import Rule
 from truestep.loader.tracing.stacking import Batch, form_of, stacked
 from truestep.loader.tracing.views import Read
@@ -23,15 +24,14 @@ Probe = dict[Node, Any]
 
 
 class Program:
-    def __init__(
-        self, row: Node, count: int, outputs: list[Node], assumptions: list[Assumption], probes: list[Probe]
-    ):
+    def __init__(self, recorder: Recorder, count: int, outputs: list[Node], probes: list[Probe]):
+        row, assumptions = recorder.row, recorder.assumptions
         self.row, self.outputs, self._count, self._probes = row, outputs, count, probes
         self.reads: dict[Node, Read] = {}
         self.rules: dict[Node, Rule] = {}
         # A run of transforms, by its last node: the node that it starts from, and the steps.
         self.chains: dict[Node, tuple[Node, tuple[Node, ...]]] = {}
-        nodes = list(in_order([*(each.question for each in assumptions), *outputs]))
+        nodes = list(in_order([*(each.question for each in assumptions), *outputs, *recorder.tried]))
         self.forms: dict[Node, Form | None] = {
             node: None if node.opaque else form_of(node.example) for node in nodes
         }
@@ -44,6 +44,14 @@ class Program:
             for each in assumptions
             if not (each.about_form and self._steady.issuperset(each.question.inputs))
         ]
+        self._roots = [*(each.question for each in self.assumptions), *outputs]
+        # A value that is never used must still be made, if the way through the method rests on it.
+        questions = {each.question for each in assumptions}
+        for node in reversed(
+            [*recorder.tried, *(each for one in assumptions for each in one.question.inputs)]
+        ):
+            if node not in questions and node not in in_order(self._roots):
+                self._roots.append(node)
         self._fuse_steps()
         self.nodes = list(self._needed())
         self.reads = {node: self.reads[node] for node in self.nodes if node in self.reads}
@@ -163,13 +171,13 @@ class Program:
                     yield from visit(each)
                 yield node
 
-        for node in (*(each.question for each in self.assumptions), *self.outputs):
+        for node in self._roots:
             yield from visit(node)
 
     def _fuse_steps(self) -> None:
         """Join transforms to each other and to the read before them, if nothing needs what is between."""
         nodes = list(self._needed())
-        uses = Counter([*self.outputs, *(each for node in nodes for each in self.inputs_of(node))])
+        uses = Counter([*self._roots, *(each for node in nodes for each in self.inputs_of(node))])
         others = {each for node in nodes if not node.is_step for each in self.inputs_of(node)}
         for node in filter(lambda node: node.is_step, nodes):
             source = node.args[0]

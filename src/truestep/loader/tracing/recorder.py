@@ -49,7 +49,7 @@ class Recorder:
         self.guards = Guards()
         self.assumptions: list[Assumption] = []
         self.opaque_steps: list[Any] = []
-        self.tables: list[Any] = []  # what the method indexes
+        self.tried: list[Node] = []  # made in a `try`, so that an error in one changes the sample
         self.place, self.position = "", (0, 0)
         self._varying = varying
         self.nodes: list[Node] = []
@@ -129,9 +129,7 @@ class Recorder:
         if not any(isinstance(value, Node) for value in (*args, *kwargs.values())):
             return self._fixed(function, args, kwargs, looks_up)
         if looks_up and not isinstance(args[0], Node):
-            self.tables.append(args[0])
             self.guards.edits(args[0])
-            self.guards.complete &= not library.is_pandas(args[0])
         for value in (*args[looks_up:], *kwargs.values()):
             if not isinstance(value, Node):
                 self.guards.contents(value)
@@ -222,12 +220,12 @@ class Recorder:
     def attempt(self) -> Iterator[None]:
         """Forget what the block has recorded if it stops."""
         guards, assumptions, overwritten = len(self.guards), len(self.assumptions), dict(self._overwritten)
-        opaque, place = len(self.opaque_steps), self.place
+        opaque, tried, place = len(self.opaque_steps), len(self.tried), self.place
         try:
             yield
         except Stop:
             self.guards.forget_after(guards)
-            del self.assumptions[assumptions:], self.opaque_steps[opaque:]
+            del self.assumptions[assumptions:], self.opaque_steps[opaque:], self.tried[tried:]
             self._overwritten, self.place = overwritten, place
             raise
 
@@ -246,9 +244,14 @@ class Recorder:
         ):
             return self.guards.read(function, *args)
         result = self.computed(function(*args, **kwargs))
-        # A view shows any edit of its array.
-        views = isinstance(owner, np.ndarray) and _shares_memory(result, owner)
-        for value in (*args[views:], *kwargs.values()):
+        # A view shows any edit of its array, and a part of one is watched without the rest.
+        is_array = isinstance(owner, np.ndarray | torch.Tensor)
+        watched = is_array and _shares_memory(result, owner)
+        if watched:
+            self.guards.edits(owner)
+        elif looks_up and isinstance(owner, np.ndarray) and owner.dtype != object:
+            watched = self.guards.read(_bytes_at, *args) is not None
+        for value in (*args[watched:], *kwargs.values()):
             self.guards.contents(value)
         is_new = type(result) in (list, dict) and not looks_up and not isinstance(function, Member)
         return (
@@ -256,6 +259,10 @@ class Recorder:
             if is_new and function not in (min, max) and len(result) <= _MOST_NODES
             else result
         )
+
+
+def _bytes_at(array: Any, index: Any) -> bytes:
+    return bytes(array[index].tobytes())
 
 
 def _draws(step: Any, value: Node) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from truestep.loader.sources.columns import Dense, Rows, snapshot
+from truestep.loader.tracing.edits import Edits, Unchanged
 from truestep.loader.tracing.graph import Deviation, Node
 from truestep.loader.tracing.program import Program
 from truestep.loader.tracing.stacking import Batch, samples, stacked
@@ -21,8 +22,14 @@ Start = Callable[[Rows], Callable[[], Batch]]
 class Runner:
     """A program, and what it uses for one epoch."""
 
-    def __init__(self, program: Program, reads: list[Start], rng: Callable[[], np.random.Generator]) -> None:
-        self.program, self.rng = program, rng
+    def __init__(
+        self,
+        program: Program,
+        reads: list[Start],
+        rng: Callable[[], np.random.Generator],
+        edits: Edits | None,
+    ) -> None:
+        self.program, self.rng, self.edits = program, rng, edits
         self.reads = dict(zip(program.reads, reads, strict=True))
         self.chains = {
             node: Chain([step.function for step in steps]) for node, (_, steps) in program.chains.items()
@@ -37,12 +44,23 @@ class Run:
         self._batches: dict[Node, Batch] = {self._program.row: Dense(torch.from_numpy(rows), "number")}
         self._pending: dict[Node, Callable[[], Batch]] = {}
         self._error: Exception | None = None
+        self._witnesses: list[Unchanged] = []
         try:
-            for node, read in self._program.reads.items():
-                at, end = self._integers(read.at), self._integers(read.end) if read.end else None
-                self._pending[node] = runner.reads[node](read.rows(at, end))
+            for node in self._program.reads:
+                if not (runner.edits and node in runner.edits.late):
+                    self._pending[node] = self._start(node)
         except Exception as error:
             self._error = error
+
+    def unchanged(self, start: int, stop: int) -> bool:
+        """Whether the dataset still holds, for this span of the rows, all that has been read from it."""
+        try:
+            for witness in self._witnesses:
+                if not witness(start, stop):
+                    return False
+        except Exception:  # a row has gone
+            return False
+        return True
 
     def outputs(self) -> list[Batch]:
         """Raises Deviation, before any unknown code has run, if the method itself must make these rows."""
@@ -61,6 +79,13 @@ class Run:
             raise Deviation from error
         return [self._batch(node) for node in self._program.outputs]
 
+    def _start(self, node: Node) -> Callable[[], Batch]:
+        read, edits = self._program.reads[node], self._runner.edits
+        rows = read.rows(self._integers(read.at), self._integers(read.end) if read.end else None)
+        if edits and (witness := edits.of_read(node, rows)):
+            self._witnesses.append(witness)
+        return self._runner.reads[node](rows)
+
     def _batch(self, node: Node) -> Batch:
         if node not in self._batches:
             self._batches[node] = self._make(node)
@@ -69,7 +94,7 @@ class Run:
     def _make(self, node: Node) -> Batch:
         program = self._program
         if node in program.reads:
-            return self._pending.pop(node)()
+            return (self._pending.pop(node, None) or self._start(node))()
         if node in program.chains:
             source, steps = program.chains[node]
             values = self._batch(source)
@@ -94,7 +119,10 @@ class Run:
         columns: list[Iterable[Any]] = [
             self._samples(each) if isinstance(each, Node) else repeat(each, self._count) for each in node.args
         ]
-        return list(map(partial(node.function, **node.kwargs) if node.kwargs else node.function, *columns))
+        made = list(map(partial(node.function, **node.kwargs) if node.kwargs else node.function, *columns))
+        if self._runner.edits and node in self._runner.edits.look_ups:
+            self._witnesses.append(Edits.of_look_up(node, columns[1], made))
+        return made
 
     def _samples(self, node: Node) -> list[Any]:
         return samples(self._batch(node), node.example)

@@ -66,8 +66,10 @@ def _matches(code: CodeType, module: ast.Module) -> Iterator[Definition]:
             if isinstance(node, ast.FunctionDef | ast.Lambda) and _first_line(node) == code.co_firstlineno
         ]
         if len(candidates) > 1:  # lambdas on one line: tell them apart by compiling each alone
+            imports = [each for each in module.body if isinstance(each, ast.Import | ast.ImportFrom)]
             alone = (
-                (node, ast.Module([ast.copy_location(ast.Expr(node), node)], []))
+                (node, ast.Module([*before, ast.copy_location(ast.Expr(node), node)], []))
+                for before in (imports, [])  # a call of what was imported is compiled differently
                 for node in candidates
                 if isinstance(node, ast.Lambda)
             )

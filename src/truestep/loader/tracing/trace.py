@@ -14,7 +14,7 @@ from truestep.loader.sources.columns import Unsupported, snapshot
 from truestep.loader.sources.layout import FIELD, Layout, first_field, with_first_field
 from truestep.loader.sources.randomness import Generators
 from truestep.loader.sources.reading import same
-from truestep.loader.sources.state import share_state, state_of
+from truestep.loader.sources.state import seeds_torch, share_state, state_of
 from truestep.loader.tracing.graph import Assumption, Deviation, Node, Stop, identity, in_order
 from truestep.loader.tracing.guards import Guards
 from truestep.loader.tracing.interpreter import Frame, Interpreter, Returned
@@ -36,6 +36,10 @@ class Trace:
     # Where the method could not be followed to its end: what runs the rest of it, and why.
     rest: Rest | None = None
     stopped: str | None = None
+
+    @property
+    def unknown_steps(self) -> list[Any]:
+        return [step.function for _, steps in self.program.chains.values() for step in steps if step.opaque]
 
 
 class Tracer:
@@ -184,13 +188,15 @@ class _Attempt:
         steps = self.recorder.opaque_steps
         if share_state(steps) or any(state_of(step) & self.recorder.guards.owners for step in steps):
             raise Stop("a transform shares state with the rest of the method")
+        if seeds_torch(steps):
+            raise Stop("a transform seeds the generator that others draw from")
 
     def _probe(self, row: int, outputs: list[Node], own: Any) -> Probe:
         """Every node's value. If the method is known to change nothing, it is run too, on the same draws."""
         recorder = self.recorder
         questions = {each.question: each for each in recorder.assumptions}
         compares = own is not None and not recorder.opaque_steps
-        needed = set(recorder.nodes if compares else in_order([*questions, *outputs]))
+        needed = set(recorder.nodes if compares else in_order([*questions, *outputs, *recorder.tried]))
         known: Probe = {recorder.row: row}
         with Generators().restored():
             for node in recorder.nodes:
@@ -207,7 +213,7 @@ class _Attempt:
         return known
 
     def _program(self, outputs: list[Node], probes: list[Probe]) -> Program:
-        return Program(self.recorder.row, len(self._dataset), outputs, self.recorder.assumptions, probes)
+        return Program(self.recorder, len(self._dataset), outputs, probes)
 
 
 def _default_dtype(_: None) -> torch.dtype:

@@ -41,13 +41,13 @@ class Paths(Sequence[Any]):
     """Works out a sample's path when it is asked for."""
 
     def __init__(self, path: Node, row: Node, count: int) -> None:
-        self._path, self._row, self._count = path, row, count
+        self.path, self._row, self._count = path, row, count
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, row: Any) -> Any:
-        return self._path.evaluate({self._row: row})
+        return self.path.evaluate({self._row: row})
 
 
 def read_of(node: Node, reads: dict[Node, Read], row: Node, count: int) -> Read | None:

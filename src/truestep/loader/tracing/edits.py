@@ -1,0 +1,91 @@
+"""Notice that a row was edited in place between being read and being handed out.
+
+Rows are read many batches ahead, and an edit of an array or a list leaves no trace. So what a batch was made
+from is read once more, and compared, at the moment when DataLoader would have read it.
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+
+from truestep.loader.buffers import array_over
+from truestep.loader.images import ImageFiles
+from truestep.loader.sources.columns import Dense, Rows
+from truestep.loader.tracing import library
+from truestep.loader.tracing.graph import Node, in_order
+from truestep.loader.tracing.guards import is_value
+from truestep.loader.tracing.program import Program
+from truestep.loader.tracing.views import Paths
+
+# Given a span of a run's rows.
+Unchanged = Callable[[int, int], bool]
+
+_MOST_COPIED = 16 << 20
+
+
+class Edits:
+    def __init__(self, program: Program, on_device: Collection[Node] = ()) -> None:
+        """The reads in `on_device` are made from a copy, taken as the epoch began."""
+        taken = [node for node in program.nodes if node not in program.reads and _takes_from_dataset(node)]
+        self.look_ups = {node for node in taken if _is_plain_look_up(node)}
+        # What these read cannot be compared cheaply, so they are made only when their batch is wanted.
+        self.live = set(taken) - self.look_ups
+        self.late = {
+            node for node in program.reads if not self.live.isdisjoint(in_order(program.inputs_of(node)))
+        }
+        self._reads: dict[Node, Callable[[Rows], Unchanged]] = {}
+        for node, read in program.reads.items():
+            column = read.column
+            if isinstance(column, Dense) and column.data.is_cpu:
+                array = _as_stored(column.data)
+                copied = node in on_device and array.nbytes <= _MOST_COPIED
+                self._reads[node] = partial(_rows_witness, array, array.copy() if copied else array)
+            paths = column.paths if isinstance(column, ImageFiles) else None
+            if isinstance(paths, Paths) and any(map(_takes_from_dataset, in_order([paths.path]))):
+                self._reads[node] = partial(_paths_witness, paths)
+
+    def of_read(self, node: Node, rows: Rows) -> Unchanged | None:
+        return self._reads[node](rows) if node in self._reads else None
+
+    @staticmethod
+    def of_look_up(node: Node, keys: Any, found: list[Any]) -> Unchanged:
+        get = node.args[0].__getitem__ if type(node.args[0]) is list else partial(node.function, node.args[0])
+        return lambda start, stop: list(map(get, keys[start:stop])) == found[start:stop]
+
+
+def _takes_from_dataset(node: Node) -> bool:
+    """Whether it indexes a container of the dataset's. Frames, and tensors on a device, have guards."""
+    table = node.args[0] if node.args else None
+    if node.name not in ("getitem", "get") or isinstance(table, Node) or library.is_pandas(table):
+        return False
+    if isinstance(table, torch.Tensor):
+        return table.is_cpu
+    return not (isinstance(table, tuple | range | str | bytes) and is_value(node.example))
+
+
+def _is_plain_look_up(node: Node) -> bool:
+    return len(node.args) == 2 and node.inputs == [node.args[1]] and is_value(node.example)
+
+
+def _as_stored(data: torch.Tensor) -> Any:
+    """With each row's dimensions in the order that they have in memory, where they are quickest to copy."""
+    return array_over(
+        data.permute(0, *sorted(range(1, data.ndim), key=data.stride().__getitem__, reverse=True))
+    )
+
+
+def _rows_witness(array: Any, before: Any, rows: Rows) -> Unchanged:
+    packed = array.flags.c_contiguous and array.flags.aligned  # otherwise take() copies the whole array
+    saved = (before.take(rows, 0) if packed else before[rows]).tobytes()
+    size = len(saved) // len(rows)
+    if packed:
+        return lambda start, stop: saved.startswith(array.take(rows[start:stop], 0), start * size)
+    return lambda start, stop: saved.startswith(array[rows[start:stop]].tobytes(), start * size)
+
+
+def _paths_witness(paths: Paths, rows: Rows) -> Unchanged:
+    numbers = rows.tolist()
+    saved = [paths[row] for row in numbers]
+    return lambda start, stop: [paths[row] for row in numbers[start:stop]] == saved[start:stop]
