@@ -1,27 +1,16 @@
-"""Time Loader on dataset classes of the kinds that people write, beside DataLoader at its best worker count.
+"""Dataset classes of the kinds that people write, as rows for speed.py."""
 
-    python benchmarks/loader/own_classes.py [WORKLOAD ...] [--rounds N]
-
-Both get the same dataset and arguments. Exits with 1 if a target is missed.
-"""
-
-import argparse
-import os
 import random
-import statistics
 import sys
-import time
-import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
+from measure import Row
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset, default_collate
 from torchvision import transforms
-
-import truestep
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 
@@ -104,6 +93,23 @@ class Sentences(Table):
         return torch.tensor(self.tokens[index]), self.labels[index]
 
 
+class StoredSentences(Sentences):
+    """The least work that a __getitem__ can do."""
+
+    def __init__(self, count):
+        super().__init__(count)
+        self.tokens, self.labels = list(map(torch.tensor, self.tokens)), self.labels.tolist()
+
+    def __getitem__(self, index):
+        return self.tokens[index], self.labels[index]
+
+
+def mixed_up(samples):
+    images, labels = default_collate(samples)
+    share = random.random()
+    return share * images + (1 - share) * images.flip(0), labels
+
+
 def padded(samples):
     tokens, labels = zip(*samples, strict=True)
     return pad_sequence(tokens, batch_first=True), torch.tensor(labels)
@@ -115,73 +121,21 @@ def starved_gpu():
     return Pictures(*make_data())
 
 
-# The dataset, the arguments of both loaders, those of Loader alone, and how many times as fast it must be.
-WORKLOADS = {
-    "images": (lambda: Images(10_000), {"batch_size": 256}, {}, 20),
-    "table": (lambda: Table(50_000), {"batch_size": 64}, {}, 10),
-    "starved-gpu": (starved_gpu, {"batch_size": 64}, {}, 5),
-    "frame": (lambda: Frame(10_000), {"batch_size": 64}, {}, 0.9),
-    "windows": (lambda: Windows(50_000), {"batch_size": 64}, {}, 0.9),
-    "unknown-transform": (lambda: Images(5_000, cutout), {"batch_size": 128}, {}, 0.9),
-    "branch": (lambda: NoisyImages(5_000), {"batch_size": 128}, {}, 0.9),
-    "unfollowed": (lambda: Unfollowed(50_000), {"batch_size": 64}, {}, 0.9),
-    "collate": (lambda: Sentences(20_000), {"batch_size": 64, "collate_fn": padded}, {}, 0.9),
-    "collate-cached": (
-        lambda: Sentences(20_000),
-        {"batch_size": 64, "collate_fn": padded},
-        {"cache": True},
-        0.9,
+PADDED, CACHED = {"collate_fn": padded}, {"cache": True}
+ROWS = {
+    "own-images": Row("Own class over an image array, crop and flip", lambda: Images(20_000), 256, 20),
+    "own-table": Row("Own class over a table", lambda: Table(50_000), 64, 10),
+    "starved-gpu": Row("`examples/starved_gpu.py`, its class as it stands", starved_gpu, 64, 5),
+    "own-frame": Row("Own class over a data frame", lambda: Frame(20_000), 64),
+    "own-windows": Row("Own class of sliding windows", lambda: Windows(50_000), 64),
+    "own-step": Row("Own class with a per-sample transform", lambda: Images(10_000, cutout), 128),
+    "own-branch": Row("Own class that ends in a random branch", lambda: NoisyImages(10_000), 128),
+    "own-unfollowed": Row("Own class that cannot be followed", lambda: Unfollowed(50_000), 64),
+    "mixup": Row(
+        "Images with a mixup `collate_fn`", lambda: Images(10_000), 128, 0.9, {"collate_fn": mixed_up}
     ),
+    "padded": Row("Ragged lists with a `collate_fn`", lambda: Sentences(20_000), 64, 0.9, PADDED),
+    "padded-cached": Row("The same, cached", lambda: Sentences(20_000), 64, 0.9, PADDED, CACHED),
+    "stored": Row("Ragged tensors with a `collate_fn`", lambda: StoredSentences(20_000), 64, 0.9, PADDED),
+    "stored-cached": Row("The same, cached", lambda: StoredSentences(20_000), 64, 0.9, PADDED, CACHED),
 }
-
-
-def seconds(loader):
-    """Short epochs are repeated until they have had a quarter of a second."""
-    taken = []
-    while sum(taken) < 0.25:
-        start = time.perf_counter()
-        for _ in loader:
-            pass
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        taken.append(time.perf_counter() - start)
-    return statistics.median(taken)
-
-
-def compare(name, rounds):
-    make, shared, own, target = WORKLOADS[name]
-    dataset = make()
-
-    def loader(cls, workers, **more):
-        made = cls(
-            dataset, shuffle=True, num_workers=workers, persistent_workers=workers > 0, **shared, **more
-        )
-        next(iter(made))  # starts the workers, or loads the kernels
-        return made
-
-    # A forked worker cannot use CUDA.
-    counts = [0] if name == "starved-gpu" and torch.cuda.is_available() else sorted({0, 1, os.cpu_count()})
-    best = min(counts, key=lambda workers: seconds(loader(DataLoader, workers)))
-    pair = loader(DataLoader, best), loader(truestep.Loader, best, **own)
-    times = [list(map(seconds, pair)) for _ in range(rounds)]
-    theirs, ours = (len(dataset) / statistics.median(column) for column in zip(*times, strict=True))
-    print(f"{name:20}{best:8}{theirs:14,.0f}{ours:14,.0f}{ours / theirs:9.2f}{target:8}", flush=True)
-    return ours / theirs >= target
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
-        parser.error(f"no such workload: {', '.join(unknown)}")
-    warnings.filterwarnings("ignore", "truestep")
-    print(f"torch {torch.__version__}, {os.cpu_count()} cores, samples/s, median of {options.rounds} rounds")
-    print(f"{'':20}{'workers':>8}{'DataLoader':>14}{'Loader':>14}{'times':>9}{'target':>8}")
-    met = [compare(name, options.rounds) for name in options.workloads]
-    return 0 if all(met) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
