@@ -13,10 +13,11 @@ from statistics import median
 
 import built_in
 import images
+import own_classes
 import torch
 from measure import compare
 
-ROWS = {**built_in.ROWS, **images.ROWS}
+ROWS = {**built_in.ROWS, **own_classes.ROWS, **images.ROWS}
 HEADINGS = "Pipeline", "Batch", "Loader", "Beside", "Its speed", "Times as fast", "Target", "Result"
 
 
