@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,21 @@ def array_over(tensor: torch.Tensor) -> Array:
         return tensor.numpy()
     except TypeError:
         return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize]).numpy()
+
+
+def row_taker(array: Array) -> Callable[[Array], Array]:
+    """Gives a packed copy of some rows. Where rows are not packed, it copies their longest packed pieces."""
+    if array.flags.c_contiguous and array.flags.aligned:  # otherwise take() copies the whole array first
+        return partial(array.take, axis=0)
+    dims, size = array.ndim, array.itemsize
+    while dims > 1 and array.size and (array.strides[dims - 1] == size or array.shape[dims - 1] == 1):
+        dims -= 1
+        size *= array.shape[dims]
+    if size == array.itemsize or size >= 1 << 31:
+        return lambda rows: np.ascontiguousarray(array[rows])
+    shape, strides = (*array.shape[:dims], size // array.itemsize), (*array.strides[:dims], array.itemsize)
+    pieces = np.lib.stride_tricks.as_strided(array, shape, strides).view(f"V{size}")[..., 0]
+    return lambda rows: np.ascontiguousarray(pieces[rows]).view(array.dtype).reshape(-1, *array.shape[1:])
 
 
 def tensor_over(array: Array, dtype: torch.dtype) -> torch.Tensor:

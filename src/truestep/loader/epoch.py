@@ -10,12 +10,7 @@ from torch.autograd import profiler
 
 from truestep.loader.maker import Maker
 from truestep.loader.order import OddBatch, Order, Run
-from truestep.loader.plan import Plan
-
-# Small batches are made many at a time, since most of their cost is per call.
-_RUN_BYTES_ON_HOST, _RUN_BYTES_ON_DEVICE = 2 << 20, 8 << 20
-_MOST_BATCHES_IN_A_RUN = 256
-_AHEAD_BYTES_PER_THREAD = 2 << 20  # further ahead, batches push one another out of the CPU's cache
+from truestep.loader.pace import Pace
 
 _NOTHING = object()
 
@@ -64,9 +59,9 @@ class LoaderIter:
 class Schedule:
     """Starts runs of batches ahead of the loop, and finishes each when it is wanted."""
 
-    def __init__(self, maker: Maker, order: Order, batches_per_run: int, depth: int) -> None:
-        self._maker, self._depth = maker, depth
-        self._runs: Iterator[tuple[int, Run | OddBatch]] = enumerate(order.runs(batches_per_run))
+    def __init__(self, maker: Maker, order: Order, pace: Pace) -> None:
+        self._maker, self._depth = maker, pace.depth
+        self._runs: Iterator[tuple[int, Run | OddBatch]] = enumerate(order.runs(pace.batches))
         self._started: deque[Callable[[], Iterator[Any]]] = deque()
 
     def next_run(self) -> Iterator[Any] | None:
@@ -81,18 +76,6 @@ class Schedule:
         self._maker.close()
         self._runs = iter(())
         self._started.clear()
-
-
-def pace(plan: Plan, order: Order, threads: int) -> tuple[int, int]:
-    """How many batches make a run, and how many runs are started before they are wanted."""
-    if not order.known:
-        return 1, order.ahead
-    batch_bytes = max(1, order.batch_size * max(part.sample_bytes for part in plan.parts))
-    on_host = plan.device is None or plan.device.type == "cpu"
-    fitting = (_RUN_BYTES_ON_HOST if on_host else _RUN_BYTES_ON_DEVICE) // batch_bytes
-    batches = 1 if plan.waits_for_the_loop else max(1, min(fitting, _MOST_BATCHES_IN_A_RUN))
-    ahead = threads * _AHEAD_BYTES_PER_THREAD // (batches * batch_bytes)
-    return batches, max(1, min(ahead, threads + 1))
 
 
 def _raise(error: Exception) -> Iterator[Any]:

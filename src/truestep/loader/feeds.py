@@ -10,7 +10,7 @@ import torch
 
 from truestep.loader import device as devices
 from truestep.loader import seeding
-from truestep.loader.buffers import Buffers, array_over, tensor_over
+from truestep.loader.buffers import Buffers, array_over, row_taker, tensor_over
 from truestep.loader.sources.columns import Column, Dense, Rows
 from truestep.loader.threads import ThreadPool
 from truestep.loader.transforms import ops
@@ -183,12 +183,13 @@ class SampleFeed:
 def _gatherer(data: torch.Tensor) -> Callable[[Rows, ops.Numbers, torch.Tensor, int, int], None]:
     """Copies rows with NumPy, which releases the GIL and, unlike torch, starts no threads of its own."""
     source = array_over(data)
+    take = row_taker(source)
 
     def gather(rows: Rows, params: ops.Numbers, out: torch.Tensor, start: int, stop: int) -> None:
         if _is_packed(source):
             source.take(rows[start:stop], 0, array_over(out)[start:stop], "clip")
         else:
-            array_over(out)[start:stop] = source[rows[start:stop]]
+            array_over(out)[start:stop] = take(rows[start:stop])
 
     return gather
 

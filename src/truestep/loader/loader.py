@@ -17,12 +17,13 @@ from truestep.loader.fallback import CachedSamples, Finishing, TransformThenColl
 from truestep.loader.maker import Destination, Maker, load_kernels
 from truestep.loader.options import NAMES, Options, names_taken
 from truestep.loader.order import Order
+from truestep.loader.pace import Pace
 from truestep.loader.plan import Memory, Plan, check_batchable, make_plan
 from truestep.loader.seeding import Seeding
 from truestep.loader.sources.cache import Cache
 from truestep.loader.sources.source import leaves_of
 from truestep.loader.sources.state import Snapshot
-from truestep.loader.threads import ThreadPool, thread_count
+from truestep.loader.threads import thread_count
 from truestep.loader.transforms.steps import fingerprint
 from truestep.loader.watch import Watch
 
@@ -174,18 +175,16 @@ class Loader(DataLoader[_T_co]):
             return self._through_workers(plan, costs)
         order = Order(self, state.seed)
         state.seed = order.seed if self.persistent_workers else None
-        threads = thread_count(self.num_workers, plan.decodes)
-        batches_per_run, depth = epoch.pace(plan, order, threads)
+        pace = Pace.of(plan, order, thread_count(self.num_workers, plan.decodes))
         maker = Maker(
             plan,
             Seeding(order.transform_seed, state.epochs, per_batch=plan.shared),
-            ThreadPool(threads),
-            pieces=1 if depth >= threads else threads,
+            pace,
             fetch=self._fetcher(plan),
             watch=self._watch(plan),
             destination=Destination(plan.device, self.pin_memory, state.residents),
         )
-        schedule = epoch.Schedule(maker, order, batches_per_run, depth)
+        schedule = epoch.Schedule(maker, order, pace)
         last_step = (
             None if options.batch_transform is None else partial(finish, None, options.batch_transform)
         )
@@ -224,7 +223,9 @@ class Loader(DataLoader[_T_co]):
             warnings.warn(message, stacklevel=3)
 
     def _fetcher(self, plan: Plan) -> Callable[[Any], Any]:
-        collate = TransformThenCollate(plan.options.transform, self._collate_fn, True)
+        collate, transform = self._collate_fn, plan.options.transform
+        if transform is not None:
+            collate = TransformThenCollate(transform, collate, True)
         return partial(_fetch, self.dataset, collate)
 
     def _watch(self, plan: Plan) -> Watch | None:
@@ -294,7 +295,7 @@ def _worker_maker(
     plan: Plan, threads: int, fetch: Callable[[Any], Any], watch: Watch | None, seed: int, epoch: int
 ) -> Maker:
     seeding = Seeding(lambda: seed, epoch, per_batch=True)
-    return Maker(plan, seeding, ThreadPool(threads), pieces=threads, fetch=fetch, watch=watch)
+    return Maker(plan, seeding, Pace.in_a_worker(plan, threads), fetch=fetch, watch=watch)
 
 
 def _fetch(dataset: Any, collate: Callable[[Any], Any], keys: Any) -> Any:

@@ -12,7 +12,9 @@ from truestep.loader import device as devices
 from truestep.loader import feeds
 from truestep.loader.feeds import Feed, Values
 from truestep.loader.images.feeds import ImageFeeds
+from truestep.loader.keys import maker_of
 from truestep.loader.order import OddBatch, Run
+from truestep.loader.pace import Pace
 from truestep.loader.parts import ColumnsFeed, PartFeed, Started, TraceFeed, start_merged
 from truestep.loader.plan import Field, Part, Plan
 from truestep.loader.seeding import Generators, Rng, Seeding
@@ -35,32 +37,32 @@ class Maker:
         self,
         plan: Plan,
         seeding: Seeding,
-        pool: ThreadPool,
+        pace: Pace,
         *,
-        pieces: int,
         fetch: Callable[[Any], Any],
         watch: Watch | None,
         destination: Destination | None = None,
     ) -> None:
-        """`fetch` makes a batch as DataLoader would, and `watch` says when a traced dataset needs that.
-
-        `pieces` is how many tasks to cut a run into.
-        """
+        """`fetch` makes a batch as DataLoader would, and `watch` says when a traced dataset needs that."""
         assert plan.source
         self._source, self._layout, self._fetch = plan.source, plan.parts[0].table.layout, fetch
-        self._watch, self._seeding, self._pool = watch, seeding, pool
+        self._watch, self._seeding, self._pace = watch, seeding, pace
+        self._pool = ThreadPool(pace.threads)
+        self._as_key = maker_of(0 if plan.key is None else plan.key)
         whole_samples = any(part.trace and part.trace.rest for part in plan.parts)
         self._collate_fn = plan.collate_fn or (default_collate if whole_samples else None)
         device, pinned, residents = destination or Destination(None, False, devices.Residents())
         self._device = None if device is None else devices.current(device)
         self._pinned = pinned and torch.cuda.is_available() and self._device in (None, torch.device("cpu"))
         self._in_sequence = [in_sequence for _, in_sequence in self._layout.places()]
-        self._feeds = self._make_feeds(plan, residents, pieces)
+        self._feeds = self._make_feeds(plan, residents)
 
     def start(self, run: Run | OddBatch, number: int) -> Callable[[], Iterator[Any]]:
         """Begin whatever can be done ahead. The result gives the batches, once they are wanted."""
         if isinstance(run, OddBatch):
             return lambda: iter([self._fetched(run.keys)])
+        if run.batch_size < self._pace.fewest:
+            return partial(self._one_by_one, run)
         started, generators = None, None
         if len(run.indices) and not (self._watch and self._watch.refuses(run)):
             rows, owners = self._source.locate(run.indices)
@@ -75,8 +77,8 @@ class Maker:
         self._pool.stop()
         self._feeds = []
 
-    def _make_feeds(self, plan: Plan, residents: devices.Residents, pieces: int) -> list[PartFeed]:
-        stored = plan.stored()
+    def _make_feeds(self, plan: Plan, residents: devices.Residents) -> list[PartFeed]:
+        stored, pieces = plan.stored(), self._pace.pieces
         placed: dict[Field, torch.Tensor | None] = {}
         device, pinned = (None, False) if plan.made_on_host else (self._device, self._pinned)
         if device is not None and device.type != "cpu":
@@ -108,7 +110,7 @@ class Maker:
                 return ColumnsFeed(part, own, bool(plan.collate_fn))
             reads = zip(part.trace.program.reads, part.fields, strict=True)
             kept = [node for node, each in reads if placed.get(each) is not None]
-            edits = Edits(part.trace.program, kept) if plan.watched else None
+            edits = Edits(part.trace.program, kept, singly=self._pace.batches == 1) if plan.watched else None
             return TraceFeed(part, own, bool(plan.collate_fn), Rng(self._seeding, len(own), owner), edits)
 
         return [make_part(*pair) for pair in enumerate(plan.parts)]
@@ -136,11 +138,17 @@ class Maker:
                 if start == 0 or (watch.holds() and started.unchanged(start, start + size)):
                     return last_step(found)
             try:
-                return self._fetched(watch.keys(run, start))
+                return self._fetched(run.keys_from(self._as_key, start))
             except OSError as error:  # ours names the file
                 raise failure if isinstance(failure, OSError) else error from None
 
         return map(batch, range(0, len(run.indices), size))  # unlike a generator, it goes on after an error
+
+    def _one_by_one(self, run: Run) -> Iterator[Any]:
+        if run.on_arrival:
+            run.on_arrival()
+        keys = partial(run.keys_from, self._as_key)
+        return map(self._fetched, map(keys, range(0, len(run.indices), run.batch_size)))
 
     def _batches(self, fields: list[Values], size: int) -> Iterator[Any]:
         """For a collate_fn, they are lists of samples."""

@@ -25,6 +25,13 @@ class Run(NamedTuple):
     # The indices as a sampler of the user's gave them.
     keys: Any = None
 
+    def keys_from(self, as_key: Callable[[int], Any], start: int) -> Any:
+        """The indices of one of the batches, as the sampler gave them."""
+        if self.keys is not None:
+            return self.keys
+        indices = self.indices[start : start + self.batch_size].tolist()
+        return indices if as_key is int else list(map(as_key, indices))
+
 
 class OddBatch(NamedTuple):
     """What a sampler gave in place of a list of integers."""

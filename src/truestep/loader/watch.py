@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from truestep.loader.keys import key_types, leaf_keys, maker_of
+from truestep.loader.keys import key_types, leaf_keys
 from truestep.loader.order import Run
 from truestep.loader.plan import Memory, Plan
 from truestep.loader.tracing.graph import Assumption, Deviation
@@ -23,8 +23,7 @@ class Watch:
         )
         self._guards = [part.trace.guards for part in self._parts if part.trace and plan.watched]
         self._changed = False
-        self._key = 0 if plan.key is None else plan.key
-        self._key_types = key_types([self._key])
+        self._key_types = key_types([0 if plan.key is None else plan.key])
         marker = object()
         self._sees_keys = any(key is marker for key in leaf_keys(loader.dataset, marker))
 
@@ -52,9 +51,3 @@ class Watch:
                     and any(each is broken for each in part.trace.program.assumptions)
                 ):
                     part.tracer.distrust(broken)
-
-    def keys(self, run: Run, start: int) -> Any:
-        """The indices of one of a run's batches, as the sampler gave them."""
-        if run.keys is not None:
-            return run.keys
-        return list(map(maker_of(self._key), run.indices[start : start + run.batch_size].tolist()))

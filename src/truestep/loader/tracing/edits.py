@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from truestep.loader.buffers import array_over
+from truestep.loader.buffers import array_over, row_taker
 from truestep.loader.images import ImageFiles
 from truestep.loader.sources.columns import Dense, Rows
 from truestep.loader.tracing import library
@@ -26,8 +26,11 @@ _MOST_COPIED = 16 << 20
 
 
 class Edits:
-    def __init__(self, program: Program, on_device: Collection[Node] = ()) -> None:
-        """The reads in `on_device` are made from a copy, taken as the epoch began."""
+    def __init__(self, program: Program, on_device: Collection[Node] = (), *, singly: bool = False) -> None:
+        """The reads in `on_device` are made from a copy, taken as the epoch began.
+
+        With `singly`, each run is one batch.
+        """
         taken = [node for node in program.nodes if node not in program.reads and _takes_from_dataset(node)]
         self.look_ups = {node for node in taken if _is_plain_look_up(node)}
         # What these read cannot be compared cheaply, so they are made only when their batch is wanted.
@@ -38,10 +41,14 @@ class Edits:
         self._reads: dict[Node, Callable[[Rows], Unchanged]] = {}
         for node, read in program.reads.items():
             column = read.column
-            if isinstance(column, Dense) and column.data.is_cpu:
+            if singly and isinstance(column, Dense) and not read.steps and node not in on_device:
+                self.late.add(node)  # reading the rows costs less than checking them
+            elif isinstance(column, Dense) and column.data.is_cpu:
                 array = _as_stored(column.data)
                 copied = node in on_device and array.nbytes <= _MOST_COPIED
-                self._reads[node] = partial(_rows_witness, array, array.copy() if copied else array)
+                self._reads[node] = partial(
+                    _rows_witness, row_taker(array), row_taker(array.copy() if copied else array)
+                )
             paths = column.paths if isinstance(column, ImageFiles) else None
             if isinstance(paths, Paths) and any(map(_takes_from_dataset, in_order([paths.path]))):
                 self._reads[node] = partial(_paths_witness, paths)
@@ -76,13 +83,10 @@ def _as_stored(data: torch.Tensor) -> Any:
     )
 
 
-def _rows_witness(array: Any, before: Any, rows: Rows) -> Unchanged:
-    packed = array.flags.c_contiguous and array.flags.aligned  # otherwise take() copies the whole array
-    saved = (before.take(rows, 0) if packed else before[rows]).tobytes()
+def _rows_witness(take: Callable[[Rows], Any], take_before: Callable[[Rows], Any], rows: Rows) -> Unchanged:
+    saved = take_before(rows).tobytes()
     size = len(saved) // len(rows)
-    if packed:
-        return lambda start, stop: saved.startswith(array.take(rows[start:stop], 0), start * size)
-    return lambda start, stop: saved.startswith(array[rows[start:stop]].tobytes(), start * size)
+    return lambda start, stop: saved.startswith(take(rows[start:stop]), start * size)
 
 
 def _paths_witness(paths: Paths, rows: Rows) -> Unchanged:

@@ -11,11 +11,12 @@ import torch
 
 from truestep.loader.images import ImageFiles
 from truestep.loader.sources.columns import Dense, Form, is_pil
+from truestep.loader.sources.reading import same
 from truestep.loader.tracing import frames, library, rules, views
 from truestep.loader.tracing.graph import PACKERS, Node, in_order
 from truestep.loader.tracing.recorder import Recorder
 from truestep.loader.tracing.rules import Rule
-from truestep.loader.tracing.stacking import Batch, form_of, stacked
+from truestep.loader.tracing.stacking import Batch, form_of, samples, stacked
 from truestep.loader.tracing.views import Read
 from truestep.loader.transforms.chain import Pipeline, obstacles
 
@@ -110,11 +111,15 @@ class Program:
             self.rules[node] = rule
             if not cells and self._steady.issuperset(rule.inputs):
                 self._steady.add(node)
+        elif (rule := _tried(rules.ragged_rule_of, node)) and _tried(
+            self._gives_the_probes, node, self._apply_to_probes, rule
+        ):
+            self.rules[node] = rule
 
     def _gives_the_probes(self, node: Node, make: Callable[[Node, Any], Batch], how: Any) -> bool:
         expected, found = [probe[node] for probe in self._probes], make(node, how)
         if isinstance(found, list):
-            return found == expected
+            return same(found, expected)
         wanted = stacked(expected, node.example, self.forms[node])
         if wanted is None or found.form != wanted.form or found.data.device != wanted.data.device:
             return False
@@ -148,6 +153,9 @@ class Program:
 
     def apply(self, node: Node, batch_of: Callable[[Node], Batch], rule: Rule) -> Batch | None:
         """The rule's result, or None if it is not for these values."""
+        if rule.ragged:
+            lists = samples(batch_of(rule.inputs[0]))
+            return _tried(rule.function, lists)  # type: ignore[no-any-return]
         inputs = [stacked(batch_of(each), each.example, self.forms[each]) for each in rule.inputs]
         data = [each.data for each in inputs if each is not None]
         if len(data) < len(inputs):

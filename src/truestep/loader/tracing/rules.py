@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from truestep.loader.sources.columns import Form, Kind, Rows, is_pil
 from truestep.loader.tracing import library
 from truestep.loader.tracing.graph import Node, pack_list, pack_tuple
 from truestep.loader.tracing.recorder import Member
-from truestep.loader.tracing.stacking import form_of
+from truestep.loader.tracing.stacking import NUMPY_TYPES, form_of
 
 _CPU = torch.device("cpu")
 _TENSORS = ("tensor", "image")
@@ -36,6 +37,7 @@ class Rule:
 
     inputs: list[Node]
     function: Callable[..., Tensor | list[Any]]
+    ragged: bool = False  # it takes and gives lists of the samples' values instead
 
 
 def rule_of(node: Node) -> Rule | None:
@@ -60,6 +62,33 @@ def rule_of(node: Node) -> Rule | None:
             else None
         )
     return function and Rule(operands, function)
+
+
+def ragged_rule_of(node: Node) -> Rule | None:
+    """Lists of many lengths are converted end to end, and cut apart again."""
+    source, form = node.args[0] if node.args else None, form_of(node.example)
+    if category_of(node) != "cast" or node.inputs != [source] or not form or len(form.shape) != 1:
+        return None
+    assert isinstance(source, Node)
+    if (
+        type(source.example) is not list
+        or not form_of(source.example)
+        or form.kind not in ("array", "tensor")
+    ):
+        return None
+    cls, device = type(source.example[0]), device_of(node.example)
+
+    def function(lists: list[Any]) -> list[Any]:
+        lengths, flat = list(map(len, lists)), list(chain.from_iterable(lists))
+        if set(map(type, lists)) != {list} or 0 in lengths or set(map(type, flat)) != {cls}:
+            raise TypeError("these would not all get one dtype")
+        data = _converted(torch.from_numpy(np.fromiter(flat, NUMPY_TYPES[cls], len(flat))), form, device)
+        if form.kind == "tensor":
+            return list(data.unsafe_split_with_sizes(lengths))
+        array = data.numpy()
+        return [array[start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]
+
+    return Rule([source], function, ragged=True)
 
 
 def category_of(node: Node) -> library.Category | None:

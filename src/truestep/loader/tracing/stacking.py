@@ -11,7 +11,7 @@ from truestep.loader.sources.columns import Dense, Form, Unsupported, as_tensor,
 Batch = Dense | list[Any]
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_NUMPY = {bool: np.bool_, int: np.int64, float: np.float64}
+NUMPY_TYPES = {bool: np.bool_, int: np.int64, float: np.float64}
 
 
 def form_of(value: Any) -> Form | None:
@@ -49,13 +49,13 @@ def stacked(values: Batch, example: Any, form: Form | None) -> Dense | None:
 
 
 def _stack(values: list[Any], example: Any, form: Form) -> Dense | None:
-    if type(example) in _NUMPY:
-        return Dense(torch.from_numpy(np.fromiter(values, _NUMPY[type(example)], len(values))), "number")
+    if type(example) in NUMPY_TYPES:
+        return Dense(torch.from_numpy(np.fromiter(values, NUMPY_TYPES[type(example)], len(values))), "number")
     if type(example) is list:
         cls = type(example[0])
         if set(map(len, values)) != {len(example)} or set(map(type, chain.from_iterable(values))) != {cls}:
             return None
-        flat: Any = np.fromiter(chain.from_iterable(values), _NUMPY[cls], len(values) * len(example))
+        flat: Any = np.fromiter(chain.from_iterable(values), NUMPY_TYPES[cls], len(values) * len(example))
         return Dense(torch.from_numpy(flat).view(len(values), -1), "number")
     if form.kind in ("array", "tensor"):
         if not isinstance(example, np.generic) and {value.dtype for value in values} != {example.dtype}:
