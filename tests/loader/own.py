@@ -43,6 +43,8 @@ class Data(Dataset):
         self.mixed = self.frame.assign(name=[f"name{at}" for at in range(COUNT)])
         self.shuffled = self.mixed.sample(frac=1, random_state=0)
         self.transform = v1.Compose([v1.CenterCrop(5), v1.ToTensor(), v1.Normalize(0.5, 0.25)])
+        self.text = "pack my box with five dozen liquor jugs, née crème brûlée"
+        self.letters = {letter: at for at, letter in enumerate(sorted(set(self.text)))}
         self.inner, self.scale, self.nothing = cifar(v1.ToTensor(), COUNT), 2, None
 
     def __len__(self):

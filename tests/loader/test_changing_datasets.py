@@ -99,6 +99,14 @@ EDITS = {
     "two indices": (lambda self, i: self.table[i, i % 6], lambda data: data.table.fill(1)),
     "converted whole": (lambda self, i: self.large.astype("f4")[i], lambda data: data.large.fill(1)),
     "converted list": (lambda self, i: torch.tensor(self.many)[i], lambda data: data.many.reverse()),
+    "joined constant": (
+        lambda self, i: np.concatenate([self.table[i], self.mean]),
+        lambda data: data.mean.fill(1),
+    ),
+    "vocabulary": (
+        lambda self, i: torch.tensor([self.letters[letter] for letter in self.text[i : i + 9]]),
+        lambda data: data.letters.update(o=99),
+    ),
     "constant cell": (lambda self, i: i * self.large[7, 7], lambda data: data.large.fill(1)),
     "large set": (lambda self, i: i in self.chosen, lambda data: data.chosen.discard(33)),
     "epoch in a tensor": (lambda self, i: i * self.epoch.item(), lambda data: data.epoch.numpy().fill(2)),

@@ -126,6 +126,14 @@ def test_an_endless_sampler_is_read_only_as_far_as_needed():
     assert [next(batches)[1][0].item() for _ in range(4)] == [0, 10, 20, 7]
 
 
+def test_a_random_sampler_that_is_as_good_as_endless_is_read_only_as_far_as_needed():
+    def first(cls):
+        torch.manual_seed(0)
+        return next(iter(cls(table(), 10, sampler=data.RandomSampler(range(23), True, 10**12))))
+
+    assert_same(first(Loader), first(DataLoader))
+
+
 def test_a_sampler_that_gives_slices_still_works():
     assert_fast_and_like_dataloader(table(), shuffle=False, sampler=[slice(0, 2), slice(5, 7)], batch_size=2)
 

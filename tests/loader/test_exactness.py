@@ -147,6 +147,11 @@ def through_a_variable():
     return cifar(v1.Compose([v1.ToTensor(), add, v1.Pad(1), v1.Lambda(lambda image: image * noise)]))
 
 
+def test_a_step_may_write_every_sample_to_one_buffer():
+    buffer = torch.empty(3, 12, 12)
+    assert_like_dataloader(cifar(v1.Compose([v1.ToTensor(), buffer.copy_, v1.Normalize(1, 2)])))
+
+
 @pytest.mark.parametrize("make", [through_an_object, through_a_variable])
 def test_steps_that_share_state_see_each_sample_in_turn(make):
     assert "share state" in assert_like_dataloader(make()).explain()

@@ -52,7 +52,32 @@ def reads_a_row(self, index):
     return torch.tensor(row[["a", "c"]].values.astype(np.float32)), row.b, row["name"], float(row["a"])
 
 
+def encodes_text(self, index):
+    numbers = [self.letters[letter] for letter in self.text[index : index + 9]]
+    return torch.tensor(numbers[:-1], dtype=torch.long), torch.tensor(numbers[1:]), numbers[0], numbers
+
+
+def retries(self, index):
+    for attempt in range(3):
+        if attempt == 0:
+            continue
+        try:
+            first, *others, last = self.table[index]
+            break
+        except OSError:
+            index += 1
+    else:
+        raise OSError
+    total: float
+    with torch.no_grad():
+        total = first + last
+    return total, others, attempt
+
+
 BATCHED = [
+    encodes_text,
+    retries,
+    lambda self, i: [self.numbers[name] for name in (self.records[i].name, "name3")],
     as_torchvision_does,
     in_place_on_a_copy,
     builds_a_dict,
@@ -215,7 +240,16 @@ def seed_by_content(image):
     return image
 
 
+class IntoOneBuffer:
+    def __call__(self, image):
+        self.buffer = getattr(self, "buffer", image).copy_(image)
+        return self.buffer
+
+
 NOT_BATCHED = [
+    lambda self, i: v1.Compose([v1.ToTensor(), self.buffering, v1.Normalize(1, 2)])(self.pixels[i]),
+    lambda self, i: sum([self.letters[letter] for letter in self.text[i - 3 : i + 9 * (i % 13)]]),
+    lambda self, i: torch.tensor(self.ragged[i][: i % 13] + [0.5] * (i == 13)).sum(),
     asks_forgiveness,
     measures_a_window,
     lambda self, i: v1.Compose([v1.ToTensor(), seed_by_content, v1.RandomCrop(3)])(self.pixels[i]),
@@ -253,6 +287,7 @@ def test_other_methods_give_dataloaders_batches_and_side_effects(method):
         dataset = own(
             method,
             counter=defaultdict(int),
+            buffering=IntoOneBuffer(),
             labels=list(range(200)) if "pop" in method.__code__.co_names else [at % 5 for at in range(COUNT)],
         )
         return (
@@ -325,6 +360,46 @@ def test_a_label_may_depend_on_what_an_unknown_transform_drew():
     assert not images[torch.arange(COUNT), :, rows].any()
 
 
+def test_unknown_transforms_of_several_views_see_each_sample_in_turn():
+    def history(cls):
+        random.seed(0)
+        view = v1.Compose([v1.CenterCrop(5), v1.ToTensor(), Cutout(), v1.Pad(1), Cutout(), v1.Pad(1)])
+        loader = cls(cifar(lambda image: [view(image) for _ in range(2)]), 5)
+        assert cls is DataLoader or loader.explain().count("CenterCrop: batched") == 2
+        return epochs(loader)
+
+    with pytest.warns(UserWarning, match="batches the rest: Cutout"):
+        assert_same(history(Loader), history(DataLoader))
+
+
+class Preset:
+    def __init__(self, *steps):
+        self.steps = v1.Compose(steps)
+
+    def __call__(self, image):
+        return self.steps(image)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [Preset(v1.Pad(1), v1.ToTensor()), v1.Compose([v1.ToTensor(), v1.Lambda(lambda image: image * 2 - 1)])],
+)
+def test_a_transform_of_the_users_on_a_stock_dataset_is_followed(transform):
+    assert_fast_and_like_dataloader(cifar(transform), num_workers=1)
+
+
+def test_a_method_that_asks_which_worker_it_is_in_runs_in_one():
+    dataset = own(lambda self, i: i + (torch.utils.data.get_worker_info() is None))
+    with pytest.warns(UserWarning, match="which worker"):
+        assert_like_dataloader(dataset, num_workers=1)
+
+
+@pytest.mark.filterwarnings("ignore:truestep")
+def test_with_workers_a_rare_random_branch_leaves_the_loops_generator_alone():
+    dataset = own(lambda self, i: i + 0 * int(torch.rand(())) if i == 13 else i)
+    assert_like_dataloader(dataset, num_workers=1)
+
+
 def drawn(indices):
     class Sampler:
         def __iter__(self):
@@ -389,6 +464,31 @@ def test_image_files_are_decoded_on_threads_and_a_corrupt_one_is_named(tmp_path)
     (tmp_path / "name13.png").write_bytes((tmp_path / "name13.png").read_bytes()[:80])
     with pytest.raises(OSError, match=r"name13\.png"):
         list(loader)
+
+
+def in_colour(image):
+    if image.mode != "RGB":
+        return image.convert("RGB")
+    return image
+
+
+def converts_if_need_be(self, index):
+    image = Image.open(f"{self.folder}/{index}.png")
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return self.transform(image)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [converts_if_need_be, lambda self, i: self.transform(in_colour(Image.open(f"{self.folder}/{i}.png")))],
+)
+def test_a_few_grey_files_that_are_converted_leave_the_rest_batched(tmp_path, method):
+    for at in range(COUNT):
+        Image.fromarray(pictures(6, 9, 3, seed=at)).convert("L" if at == 13 else "RGB").save(
+            tmp_path / f"{at}.png"
+        )
+    assert_fast_and_like_dataloader(own(method, folder=str(tmp_path)))
 
 
 def test_the_arguments_of_loader_apply_to_a_followed_method():

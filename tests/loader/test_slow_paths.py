@@ -39,7 +39,7 @@ class Stream(IterableDataset):
 
 class Inverting(v1.ToTensor):
     def __call__(self, image):
-        return 1 - super().__call__(image)
+        return torch.rsub(super().__call__(image), 1)
 
 
 def hooked():
@@ -74,7 +74,7 @@ CASES = {
     "strides": lambda: (ROWS.numpy()[::-1], {}),
     "dtype <U1": lambda: (np.array(list("abcdefg")), {}),
     "nest their fields": lambda: (ConcatDataset([ROWS, TensorDataset(ROWS)]), {"batch_size": 1}),
-    "Lambda has no batched form": lambda: (around(v1.Lambda(lambda image: image.cumsum(0)[1:])), {}),
+    "Lambda has no batched form": lambda: (around(v1.Lambda(lambda image: image.cumprod(0)[1:])), {}),
     "<lambda>.*RandomPerspective": lambda: (
         around(lambda x: x * x, v1.Pad(1), v1.RandomPerspective(p=0)),
         {},
@@ -89,15 +89,15 @@ CASES = {
         {},
     ),
     "target_transform": lambda: (
-        cifar(v1.ToTensor(), target_transform=lambda t: {"name": str(t), "t": t}),
+        cifar(v1.ToTensor(), target_transform=lambda t: {"name": hex(t), "t": t}),
         {},
     ),
     "batches the rest: target_transform": lambda: (
-        cifar(v1.ToTensor(), target_transform=abs),
+        cifar(v1.ToTensor(), target_transform=hash),
         {"num_workers": 1},
     ),
-    "batches the rest: Lambda": lambda: (around(v1.Lambda(torch.sin)), {"num_workers": 1}),
-    "Lambda.*1 workers": lambda: (around(v1.Lambda(torch.sin)), PREPARED),
+    "batches the rest: Lambda": lambda: (around(v1.Lambda(torch.sinh)), {"num_workers": 1}),
+    "Lambda.*1 workers": lambda: (around(v1.Lambda(torch.sinh)), PREPARED),
 }
 
 
@@ -194,7 +194,7 @@ def test_explain_shows_each_step_and_how_it_runs():
         "    ToTensor: batched",
         "  sample[1]: int64[], 192 bytes on cpu",
     ]
-    mixed = Loader(around(v1.Lambda(abs)), 4).explain()
+    mixed = Loader(around(v1.Lambda(torch.sinh)), 4).explain()
     assert "Lambda: per sample" in mixed
     assert "Normalize: batched" in mixed
     assert "DataLoader, because:\n  Unusual.__getitem__" in Loader(Unusual(ROWS)).explain()

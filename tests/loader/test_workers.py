@@ -48,7 +48,7 @@ def test_workers_batch_the_other_steps_and_draw_what_dataloaders_would(monkeypat
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_seed_gives_the_same_batches_wherever_they_are_made(monkeypatch, cheap_work, persistent):
     def history(num_workers):
-        dataset = cifar(v1.Compose([v1.RandomCrop(9), v1.ToTensor(), torch.sin, v1.RandomErasing()]))
+        dataset = cifar(v1.Compose([v1.RandomCrop(9), v1.ToTensor(), torch.sinh, v1.RandomErasing()]))
         loader = Loader(dataset, 5, True, num_workers=num_workers, persistent_workers=persistent)
         return epochs(loader, 3), uses_workers(loader)
 

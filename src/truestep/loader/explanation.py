@@ -98,6 +98,11 @@ def _kept(plan: Plan, residents: devices.Residents) -> list[Field]:
     return list(compress(stored, fits))
 
 
+def _bytes_held(data: Any) -> int:
+    """Sliding windows overlap."""
+    return int(min(data.nbytes, data.untyped_storage().nbytes()))
+
+
 def _field(field: Field, plan: Plan, kept: bool) -> str:
     column, device = field.column, plan.device if field.final and not plan.made_on_host else None
     if field.images:
@@ -107,7 +112,7 @@ def _field(field: Field, plan: Plan, kept: bool) -> str:
     text = str(column.form)
     if field.pipeline and field.steps:
         text += f" -> {field.pipeline.after}"
-    text += f", {decimal(column.data.nbytes)} "
+    text += f", {decimal(column.data.nbytes if kept else _bytes_held(column.data))} "
     if device is None or device.type == "cpu":
         return f"{text}on {column.data.device}"
     if not field.pipeline:

@@ -1,6 +1,7 @@
 """Make runs of batches by a plan."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from truestep.loader.seeding import Generators, Rng, Seeding
 from truestep.loader.sources.columns import Dense, Form
 from truestep.loader.threads import ThreadPool
 from truestep.loader.tracing.edits import Edits
-from truestep.loader.tracing.graph import Deviation
+from truestep.loader.tracing.graph import Deviation, in_order
 from truestep.loader.transforms.chain import Pipeline, obstacle
 from truestep.loader.watch import Watch
 
@@ -49,6 +50,7 @@ class Maker:
         self._watch, self._seeding, self._pace = watch, seeding, pace
         self._pool = ThreadPool(pace.threads)
         self._as_key = maker_of(0 if plan.key is None else plan.key)
+        self._for_workers = not plan.watched and destination is not None
         whole_samples = any(part.trace and part.trace.rest for part in plan.parts)
         self._collate_fn = plan.collate_fn or (default_collate if whole_samples else None)
         device, pinned, residents = destination or Destination(None, False, devices.Residents())
@@ -138,11 +140,16 @@ class Maker:
                 if start == 0 or (watch.holds() and started.unchanged(start, start + size)):
                     return last_step(found)
             try:
-                return self._fetched(run.keys_from(self._as_key, start))
+                with self._own_generators(int(run.indices[start])):
+                    return self._fetched(run.keys_from(self._as_key, start))
             except OSError as error:  # ours names the file
                 raise failure if isinstance(failure, OSError) else error from None
 
         return map(batch, range(0, len(run.indices), size))  # unlike a generator, it goes on after an error
+
+    def _own_generators(self, index: int) -> AbstractContextManager[None]:
+        """Workers would not have drawn from the loop's."""
+        return self._seeding.globally(index) if self._for_workers else nullcontext()
 
     def _one_by_one(self, run: Run) -> Iterator[Any]:
         if run.on_arrival:
@@ -208,7 +215,9 @@ def load_kernels(plan: Plan) -> None:
                 chains.append((field.images.rest, field.images.batched and field.images.batched.after, None))
         if part.trace:
             forms, found = part.trace.program.forms, part.trace.program.chains.values()
-            chains += [([each.function for each in steps], forms[source], None) for source, steps in found]
+            for source, steps in found:
+                known = next(each for each in reversed(list(in_order([source]))) if not each.opaque)
+                chains.append(([each.function for each in steps], forms[known], None))
     for steps, form, data in chains:
         pipeline = form and Pipeline([step for step in steps if obstacle(step) is None], form)
         if form and pipeline and pipeline.program:

@@ -13,6 +13,7 @@ from truestep.loader.sources.source import as_indices
 
 # These draw all they need before they give an index, so reading them to the end early changes nothing.
 _DRAWN_AT_ONCE = (data.DistributedSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_MOST_DRAWN_AHEAD = 1 << 20  # a larger num_samples stands for "endless"
 
 
 class Run(NamedTuple):
@@ -95,7 +96,8 @@ def is_known(batches: Any) -> bool:
         return False
     sampler = batches.sampler
     if type(sampler) is data.RandomSampler:
-        return sampler.generator is None or _is_one_shuffle(sampler)
+        finite = sampler.num_samples <= max(_MOST_DRAWN_AHEAD, len(sampler.data_source))
+        return (sampler.generator is None and finite) or _is_one_shuffle(sampler)
     return type(sampler) in (data.SequentialSampler, *_DRAWN_AT_ONCE) and _has_integers(sampler)
 
 

@@ -57,7 +57,7 @@ def _fewest(plan: Plan, singly: bool) -> float:
         return 0
     programs = [part.trace.program for part in plan.parts if part.trace]
     transforms = any(each.steps for part in plan.parts for each in part.fields)
-    if transforms or any(program.chains for program in programs):
+    if transforms or any(program.chains or program.in_turn for program in programs):
         # The dataset would draw from the generator of whichever process it is in.
         return _FEWEST_TRANSFORMED if singly and (programs or plan.slow_steps) and not plan.shared else 0
     if plan.collate_fn and len(programs) == len(plan.parts) and not any(each.rules for each in programs):

@@ -124,7 +124,7 @@ class Part:
     def waits_for_the_loop(self) -> bool:
         """Whether its batches are made one at a time, as code of the user's may be run for them."""
         if self.trace:
-            return bool(self.trace.rest) or any(node.opaque for node in self.trace.program.outputs)
+            return bool(self.trace.rest or self.trace.program.in_turn)
         return any(self.slow_steps())
 
     @property
@@ -147,6 +147,12 @@ class Part:
             step for each in self.fields for step, why in zip(each.steps, each.obstacles, strict=True) if why
         ]
         return [step for step in slow if stock_name(step) in (None, "Lambda") or hasattr(step, "transforms")]
+
+    @property
+    def batched_steps(self) -> int:
+        causes = [why for each in self.fields for why in each.obstacles]
+        causes += [why for node, why in self.trace.program.report() if node.is_step] if self.trace else []
+        return causes.count(None)
 
     def slow_steps(self) -> Iterator[str]:
         for each in self.fields:
@@ -303,7 +309,7 @@ def _worker_obstacle(loader: DataLoader[Any]) -> str | None:
 def _part(plan: Plan, loader: DataLoader[Any], leaf: Any, key: Any, tracer: Tracer) -> Part:
     try:
         part = Part.of(stock_table(leaf), plan.options.transform)
-        return _views(plan, loader, leaf, key, tracer, part) or part
+        return _followed(plan, loader, leaf, key, tracer, part) or part
     except Unsupported as error:
         if plan.obstacles or not isinstance(getattr(type(leaf), "__getitem__", None), FunctionType):
             raise
@@ -316,10 +322,10 @@ def _part(plan: Plan, loader: DataLoader[Any], leaf: Any, key: Any, tracer: Trac
     return Part.traced(leaf, key, tracer, plan.options.transform)
 
 
-def _views(
+def _followed(
     plan: Plan, loader: DataLoader[Any], leaf: Any, key: Any, tracer: Tracer, part: Part
 ) -> Part | None:
-    """A stock dataset, traced, if its transform makes several views of an image and all are batched."""
+    """A stock dataset, traced, if more is batched once the user's own steps of its transform are followed."""
     if plan.obstacles or key is None or part.table.transform is None or not part.own_steps:
         return None
     if loader.num_workers and not only_seeds(loader.worker_init_fn):
@@ -328,8 +334,7 @@ def _views(
         traced = Part.traced(leaf, key, tracer, plan.options.transform)
     except Unsupported:
         return None
-    several = sum(bool(each.steps) for each in traced.fields) > 1
-    return traced if several and not any(traced.slow_steps()) else None
+    return traced if traced.batched_steps > part.batched_steps or not any(traced.slow_steps()) else None
 
 
 def _cached_views(plan: Plan, loader: DataLoader[Any], source: Source, memory: Memory) -> list[Part]:

@@ -1,11 +1,15 @@
 """The generators that batched transforms draw from."""
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
+import torch
 
+from truestep.loader.sources import randomness
 from truestep.loader.sources.columns import Rows
 
 
@@ -28,6 +32,16 @@ class Seeding:
             # Ranks often share a seed. Their shards differ, and so should their random transforms.
             self.current = Generators([self._epoch, number, int(rows[0])])
         return self.current
+
+    @contextmanager
+    def globally(self, salt: int) -> Iterator[None]:
+        """Seed the global generators for a while."""
+        seed = int(np.random.SeedSequence([self.seed(), self._epoch, abs(salt)]).generate_state(1)[0])
+        with randomness.Generators().restored():
+            torch.default_generator.manual_seed(seed)
+            np.random.seed(seed)
+            random.seed(seed)
+            yield
 
 
 class Rng:

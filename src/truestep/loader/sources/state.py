@@ -15,7 +15,10 @@ import torch
 
 _VALUES = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, torch.dtype)
 _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
-_SEEDING = ("seed", "manual_seed", "manual_seed_all", "initial_seed", "get_state", "random", "cuda", "int")
+_SEEDING = (
+    *("seed", "manual_seed", "manual_seed_all", "initial_seed", "get_state", "random", "cuda", "int"),
+    *("utils", "data", "get_worker_info", "id", "isinstance", "Callable"),
+)
 _MOST_OBJECTS = 20_000
 _MOST_MEMBERS = 256  # a larger container holds samples, which are not searched
 _MOST_BYTES_SUMMED = 16 << 20
@@ -27,6 +30,7 @@ _LIBRARIES = (
     "PIL",
     "pandas",
     "typing",
+    "collections",
     "abc",
     "logging",
     "enum",
@@ -80,6 +84,8 @@ def seeds_torch(steps: Sequence[Any]) -> bool:
 def only_seeds(function: Any) -> bool:
     """Whether a worker_init_fn, if there is one, does nothing but seed the global generators."""
     if isinstance(function, functools.partial):
+        if not all(isinstance(each, _VALUES) for each in (*function.args, *function.keywords.values())):
+            return False
         function = function.func
     if not isinstance(function, FunctionType):
         return function is None
@@ -88,7 +94,10 @@ def only_seeds(function: Any) -> bool:
         for each in dis.get_instructions(function)
     )
     named = dict(_named_by(function))
-    harmless = all(isinstance(value, int | ModuleType) for value in named.values())
+    harmless = all(
+        isinstance(value, int | str | ModuleType) or (_is_library(value) and name in _SEEDING)
+        for name, value in named.items()
+    )
     is_lightnings = function.__name__ == "pl_worker_init_function" and function.__module__.startswith(
         "lightning"
     )
@@ -216,5 +225,9 @@ def _is_changeable(value: Any) -> bool:
 
 
 def _is_library(code: Any) -> bool:
-    home = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
+    home = (
+        code.__globals__.get("__name__")
+        if isinstance(code, FunctionType)
+        else getattr(code, "__module__", None)
+    )
     return str(home).partition(".")[0] in _LIBRARIES

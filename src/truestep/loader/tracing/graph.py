@@ -30,6 +30,7 @@ class Node:
     # Its value for the sample that was traced. There is none after a step of unknown code.
     example: Any = None
     opaque: bool = False
+    unknown: bool = False  # it is such a step
     random: bool = False
     is_step: bool = False  # the function is a transform
     in_place: bool = False  # the function would write to its first argument, so it is given a copy

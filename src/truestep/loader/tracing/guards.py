@@ -19,7 +19,7 @@ _VALUES = (
     *(np.generic, np.dtype, torch.dtype, torch.device, torch.Size, torch.memory_format),
 )
 _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
-_MOST_MEMBERS, _MOST_BYTES = 256, 64 << 10
+MOST_MEMBERS, _MOST_BYTES = 256, 64 << 10
 
 
 def is_value(value: Any) -> bool:
@@ -68,6 +68,8 @@ class Guards:
             self.read(torch.Tensor.data_ptr, data)
             if not data.is_inference():
                 self.read(getattr, data, "_version")
+        elif isinstance(data, np.ndarray):
+            self.read(getattr, data, "shape")
         elif is_pandas(data):
             self._frame(data if hasattr(type(data), "iloc") else getattr(data, "obj", None))
 
@@ -79,10 +81,12 @@ class Guards:
             self.edits(value)
             if _is_small_tensor(value):  # an edit through .data or NumPy leaves the version as it was
                 self.read(np.ndarray.tobytes, array_over(value.detach().as_subclass(torch.Tensor)))
+            elif isinstance(value, torch.Tensor):
+                self.complete &= not value.is_cpu
         elif isinstance(value, np.ndarray):
             self.read(np.ndarray.tobytes, value)
         elif isinstance(value, tuple | list | set | frozenset | dict) and (
-            len(value) <= _MOST_MEMBERS or (isinstance(value, tuple | list) and all(map(is_value, value)))
+            len(value) <= MOST_MEMBERS or (isinstance(value, tuple | list) and all(map(is_value, value)))
         ):
             members = [*value.values(), *value] if isinstance(value, dict) else list(value)
             if not isinstance(value, tuple | frozenset):

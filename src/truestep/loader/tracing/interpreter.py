@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from truestep.loader.tracing import syntax
+import torch
+
+from truestep.loader.tracing import idioms, syntax
 from truestep.loader.tracing.graph import Node, Stop
 from truestep.loader.tracing.guards import is_value
 from truestep.loader.tracing.objects import Objects, OpenFile
@@ -39,6 +41,10 @@ _UNSET = object()
 @dataclass
 class Returned:
     value: Any
+
+
+# These leave blocks as a return does, but only as far as their loop.
+_BROKEN, _CONTINUED = Returned(None), Returned(None)
 
 
 class Interpreter:
@@ -129,15 +135,18 @@ class Frame:
             case ast.Expr(value):
                 self._value(value)
             case ast.If(test, body, orelse):
-                return list(body if self._truth(test) else orelse)
+                return idioms.without_mode_tests(body if self._truth(test) else orelse)
             case ast.Assert(test):
                 if __debug__ and not self._truth(test):
                     raise Stop("an assertion fails")
-            case ast.For(target, iterable, body, []):
+            case ast.For(target, iterable, body, orelse):
                 for item in self._objects.items(self._value(iterable)):
                     self._assign(target, item)
-                    if returned := self.run(body):
-                        return returned
+                    if (returned := self.run(body)) and returned is not _CONTINUED:
+                        return None if returned is _BROKEN else returned
+                return list(orelse)
+            case ast.Break() | ast.Continue():
+                return _BROKEN if isinstance(statement, ast.Break) else _CONTINUED
             case ast.Try(body, _, orelse, []):
                 # A sample that raises is made again by the method itself, handlers and all.
                 before = len(self._recorder.nodes)
@@ -154,7 +163,11 @@ class Frame:
                     raise Stop("it enters a `with` block")
                 self._assign(target, opened)
                 return self.run(body)
-            case ast.Pass():
+            case ast.With([ast.withitem(ast.Call(context, [], []), None)], body) if (
+                self._value(context) is torch.no_grad  # nothing that is followed has a gradient
+            ):
+                return self.run(body)
+            case ast.Pass() | ast.AnnAssign(ast.Name()):
                 pass
             case ast.AugAssign() | ast.Global() | ast.Nonlocal():
                 raise Stop("it changes something that outlives the call")
@@ -167,8 +180,12 @@ class Frame:
             case ast.Name(name):
                 self.variables[name] = value
             case ast.Tuple(parts) | ast.List(parts):
-                for part, item in zip(parts, self._objects.items(value), strict=True):
-                    self._assign(part, item)
+                items = self._objects.items(value)
+                for at, part in enumerate(parts):
+                    if isinstance(part, ast.Starred) and (end := at + len(items) - len(parts) + 1) >= at:
+                        items[at:end] = [self._recorder.built(items[at:end])]
+                for part, item in zip(parts, items, strict=True):
+                    self._assign(part.value if isinstance(part, ast.Starred) else part, item)
             case ast.Subscript(owner, index):
                 container, key = self._value(owner), self._value(index)
                 if not self._recorder.is_built(container) or not is_value(key) or self._recorder.varies(key):
@@ -238,10 +255,30 @@ class Frame:
                 found = found if conversion < 0 else recorder.apply(_CONVERSIONS[conversion], [found])
                 return recorder.apply(format, [found, self._value(spec) if spec else ""])
             case ast.ListComp(item, loops):
+                if (pair := idioms.look_up_of_each(node)) and (
+                    found := self._looked_up(node, *pair)
+                ) is not None:
+                    return found
                 return recorder.built([self._value(item) for _ in self._loops(loops)])
             case ast.DictComp(key, item, loops):
                 return recorder.built({self._key(key): self._value(item) for _ in self._loops(loops)})
         raise Stop(f"`{ast.unparse(node)}` cannot be followed")
+
+    def _looked_up(self, node: ast.expr, table: ast.expr, keys: ast.expr) -> Any:
+        recorder = self._recorder
+        if any(isinstance(part, ast.Call) for part in ast.walk(table)):
+            return None
+        mapping = self._value(table)
+        if type(mapping) is not dict or recorder.is_built(mapping):
+            return None
+        # The keys are worked out once only, since that may change a list.
+        sequence = self._value(keys)
+        if not isinstance(sequence, Node) or type(recorder.example(sequence)) not in (str, list, tuple):
+            items = self._objects.items(sequence)
+            return recorder.built([self._objects.subscript(mapping, key) for key in items])
+        self._at(node)
+        recorder.guards.contents(mapping)
+        return recorder.node(idioms.LookUpEach(mapping), [recorder.packed(sequence)], {}, "look-up")
 
     def _do(self, node: ast.expr, action: Any, *args: Any) -> Any:
         self._at(node)

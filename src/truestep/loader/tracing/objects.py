@@ -218,6 +218,8 @@ class Objects:
             return recorder.apply(function, args, kwargs)
         if isinstance(function, type):
             return self._instance(function, args, kwargs)
+        if function is torch.utils.data.get_worker_info:
+            raise Stop("it asks which worker it is in")
         if isinstance(function, FunctionType):
             return self._inline(function, args, kwargs)
         if stock_name(function) or type(function) is torch.nn.Sequential:

@@ -18,7 +18,7 @@ from truestep.loader.tracing.recorder import Recorder
 from truestep.loader.tracing.rules import Rule
 from truestep.loader.tracing.stacking import Batch, form_of, samples, stacked
 from truestep.loader.tracing.views import Read
-from truestep.loader.transforms.chain import Pipeline, obstacles
+from truestep.loader.transforms.chain import Pipeline, obstacle, obstacles
 
 # Every node's value for one sample.
 Probe = dict[Node, Any]
@@ -32,7 +32,8 @@ class Program:
         self.rules: dict[Node, Rule] = {}
         # A run of transforms, by its last node: the node that it starts from, and the steps.
         self.chains: dict[Node, tuple[Node, tuple[Node, ...]]] = {}
-        nodes = list(in_order([*(each.question for each in assumptions), *outputs, *recorder.tried]))
+        made = [*outputs, *recorder.tried, *(node for node in recorder.nodes if node.unknown)]
+        nodes = list(in_order([*(each.question for each in assumptions), *made]))
         self.forms: dict[Node, Form | None] = {
             node: None if node.opaque else form_of(node.example) for node in nodes
         }
@@ -53,6 +54,11 @@ class Program:
         ):
             if node not in questions and node not in in_order(self._roots):
                 self._roots.append(node)
+        # Steps of unknown code, and those between them, see each sample in turn, as under DataLoader.
+        unknown = [node for node in recorder.nodes if node.unknown]
+        before = set(in_order(unknown))
+        self.in_turn = [node for node in recorder.nodes if node.opaque and node in before]
+        self._roots += [node for node in unknown if node not in in_order(self._roots)]
         self._fuse_steps()
         self.nodes = list(self._needed())
         self.reads = {node: self.reads[node] for node in self.nodes if node in self.reads}
@@ -76,10 +82,12 @@ class Program:
     def report(self) -> Iterator[tuple[Node, str | None]]:
         """Each operation but reads and cheap look-ups, and why it runs on each sample if it does."""
         for node in self.nodes:
-            if node in self.chains:
+            if node in self.in_turn:
+                yield node, obstacle(node.function) or "lies between steps that run on each sample"
+            elif node in self.chains:
                 source, steps = self.chains[node]
                 causes = obstacles([step.function for step in steps], self.forms[source])
-                if self.forms[source] is None and causes[0] is None:
+                if self.forms[source] is None and causes[0] is None and not source.opaque:
                     causes[0] = "is given samples of different sizes or types"
                 yield from zip(steps, causes, strict=True)
             elif node in self.rules:
@@ -186,8 +194,13 @@ class Program:
         """Join transforms to each other and to the read before them, if nothing needs what is between."""
         nodes = list(self._needed())
         uses = Counter([*self._roots, *(each for node in nodes for each in self.inputs_of(node))])
-        others = {each for node in nodes if not node.is_step for each in self.inputs_of(node)}
-        for node in filter(lambda node: node.is_step, nodes):
+        others = {
+            each
+            for node in nodes
+            if not node.is_step or node in self.in_turn
+            for each in self.inputs_of(node)
+        }
+        for node in filter(lambda node: node.is_step and node not in self.in_turn, nodes):
             source = node.args[0]
             read, alone = self.reads.get(source), uses[source] == 1
             is_file = read is not None and isinstance(read.column, ImageFiles)

@@ -97,11 +97,12 @@ class Recorder:
         else:
             return value
         items = list(map(self.packed, items))
-        return (
-            self.node(packer, items, {}, "")
-            if any(isinstance(item, Node) for item in items)
-            else packer(*items)
-        )
+        if not any(isinstance(item, Node) for item in items):
+            return packer(*items)
+        for item in items:
+            if not isinstance(item, Node):
+                self.guards.contents(item)
+        return self.node(packer, items, {}, "")
 
     def example(self, value: Any) -> Any:
         value = self.packed(value)
@@ -180,14 +181,19 @@ class Recorder:
             raise Stop(f"{name_of(step)} may change the dataset's own data")
         if known:
             self.guards.contents(step)
-        elif self.opaque_steps and not value.opaque:
-            raise Stop(f"{name_of(step)} is the second transform that is not known")
         else:
             self.opaque_steps.append(step)
-        flags = {"is_step": True, "in_place": writes, "opaque": value.opaque or not known}
+        flags = {
+            "is_step": True,
+            "in_place": writes,
+            "opaque": value.opaque or not known,
+            "unknown": not known,
+        }
         node = self.node(step, [value], {}, name_of(step), random=not known or _draws(step, value), **flags)
         if writes and not value.opaque:
             self._retire(value, None)
+        elif writes:
+            self._overwritten[value] = None
         return node
 
     def ask(self, function: Callable[..., Any], args: list[Any], *, about_form: bool) -> Any:
@@ -220,12 +226,17 @@ class Recorder:
     def attempt(self) -> Iterator[None]:
         """Forget what the block has recorded if it stops."""
         guards, assumptions, overwritten = len(self.guards), len(self.assumptions), dict(self._overwritten)
-        opaque, tried, place = len(self.opaque_steps), len(self.tried), self.place
+        opaque, tried, nodes, place = len(self.opaque_steps), len(self.tried), len(self.nodes), self.place
         try:
             yield
         except Stop:
             self.guards.forget_after(guards)
-            del self.assumptions[assumptions:], self.opaque_steps[opaque:], self.tried[tried:]
+            del (
+                self.assumptions[assumptions:],
+                self.opaque_steps[opaque:],
+                self.tried[tried:],
+                self.nodes[nodes:],
+            )
             self._overwritten, self.place = overwritten, place
             raise
 
@@ -296,7 +307,7 @@ def _owner(node: Node) -> Node | None:
         same = is_pil(value) == is_pil(first.example) and (
             is_pil(value) or _dtype_name(value) == _dtype_name(first.example)
         )
-        if same and node.name != "Normalize":
+        if same and node.name != "Normalize" and not (is_pil(value) and node.name.endswith("Crop")):
             return first.owner
     for each in (*node.operands, *node.args):
         if _shares_memory(value, each.example if isinstance(each, Node) else each):

@@ -31,6 +31,10 @@ class Runner:
     ) -> None:
         self.program, self.rng, self.edits = program, rng, edits
         self.reads = dict(zip(program.reads, reads, strict=True))
+        # The per-sample steps whose results are wanted, and whether batched steps follow.
+        self.handed_on = dict.fromkeys(program.outputs, False) | {
+            source: True for source, _ in program.chains.values()
+        }
         self.chains = {
             node: Chain([step.function for step in steps]) for node, (_, steps) in program.chains.items()
         }
@@ -77,7 +81,21 @@ class Run:
             raise
         except Exception as error:
             raise Deviation from error
+        self._run_in_turn()
         return [self._batch(node) for node in self._program.outputs]
+
+    def _run_in_turn(self) -> None:
+        steps = self._program.in_turn
+        given = {each: self._samples(each) for step in steps for each in step.inputs if each not in steps}
+        made: dict[Node, list[Any]] = {step: [] for step in steps if step in self._runner.handed_on}
+        for at in range(self._count if steps else 0):
+            known = {node: values[at] for node, values in given.items()}
+            for step in steps:
+                value = known[step.args[0]]
+                value = known[step] = step.function(snapshot(value) if step.args[0] in given else value)
+                if step in made:  # it may write every sample to one buffer
+                    made[step].append(snapshot(value) if self._runner.handed_on[step] else value)
+        self._batches.update(made)
 
     def _start(self, node: Node) -> Callable[[], Batch]:
         read, edits = self._program.reads[node], self._runner.edits

@@ -11,6 +11,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from truestep.loader.tracing.graph import Stop
+from truestep.loader.tracing.idioms import without_mode_tests
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -27,7 +28,7 @@ def definition_of(function: FunctionType) -> Definition:
 def body_of(definition: Definition) -> list[ast.stmt]:
     if isinstance(definition, ast.Lambda):
         return [ast.copy_location(ast.Return(definition.body), definition)]
-    return list(definition.body)
+    return without_mode_tests(definition.body)
 
 
 def compile_rest(

@@ -14,7 +14,7 @@ from truestep.loader.sources.columns import Unsupported, snapshot
 from truestep.loader.sources.layout import FIELD, Layout, first_field, with_first_field
 from truestep.loader.sources.randomness import Generators
 from truestep.loader.sources.reading import same
-from truestep.loader.sources.state import seeds_torch, share_state, state_of
+from truestep.loader.sources.state import seeds_torch, state_of
 from truestep.loader.tracing.graph import Assumption, Deviation, Node, Stop, identity, in_order
 from truestep.loader.tracing.guards import Guards
 from truestep.loader.tracing.interpreter import Frame, Interpreter, Returned
@@ -39,7 +39,7 @@ class Trace:
 
     @property
     def unknown_steps(self) -> list[Any]:
-        return [step.function for _, steps in self.program.chains.values() for step in steps if step.opaque]
+        return [step.function for step in self.program.in_turn]
 
 
 class Tracer:
@@ -186,7 +186,7 @@ class _Attempt:
     def _check_unknown_steps(self) -> None:
         """These run a batch at a time, after all that is known, so nothing else may depend on them."""
         steps = self.recorder.opaque_steps
-        if share_state(steps) or any(state_of(step) & self.recorder.guards.owners for step in steps):
+        if any(state_of(step) & self.recorder.guards.owners for step in steps):
             raise Stop("a transform shares state with the rest of the method")
         if seeds_torch(steps):
             raise Stop("a transform seeds the generator that others draw from")
@@ -195,8 +195,11 @@ class _Attempt:
         """Every node's value. If the method is known to change nothing, it is run too, on the same draws."""
         recorder = self.recorder
         questions = {each.question: each for each in recorder.assumptions}
+        unknown = [node for node in recorder.nodes if node.unknown]
         compares = own is not None and not recorder.opaque_steps
-        needed = set(recorder.nodes if compares else in_order([*questions, *outputs, *recorder.tried]))
+        needed = set(
+            recorder.nodes if compares else in_order([*questions, *outputs, *recorder.tried, *unknown])
+        )
         known: Probe = {recorder.row: row}
         with Generators().restored():
             for node in recorder.nodes:

@@ -10,8 +10,12 @@ from truestep.loader.images import ImageFiles
 from truestep.loader.sources.columns import Column, Dense, Rows, as_tensor
 from truestep.loader.tracing import library, rules
 from truestep.loader.tracing.graph import GETITEM, Deviation, Node, pack_tuple
+from truestep.loader.tracing.guards import MOST_MEMBERS
+from truestep.loader.tracing.idioms import LookUpEach
 from truestep.loader.tracing.objects import OpenImage
 from truestep.loader.tracing.stacking import form_of
+
+_LONGEST_TEXT = 32 << 20  # each character takes eight bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +59,8 @@ def read_of(node: Node, reads: dict[Node, Read], row: Node, count: int) -> Read 
     first = node.args[0] if node.args else None
     if isinstance(node.function, OpenImage):
         return Read(ImageFiles(Paths(node.args[0], row, count), node.function.mode), node.place, row)
+    if isinstance(node.function, LookUpEach):
+        return _text_window(node.function.table, node.args[0], node)
     if node.function is GETITEM and not isinstance(first, Node):
         return _indexed(first, node.args[1], node)
     if node.in_place or not isinstance(first, Node) or node.inputs != [first] or first not in reads:
@@ -100,6 +106,23 @@ def _indexed(data: Any, index: Node, node: Node) -> Read | None:
     shape, strides = (tensor.shape[dim] - length + 1, *sample.shape), (tensor.stride(dim), *sample.stride())
     kind: Any = "array" if library.is_array(data) else "tensor"
     return Read(Dense(sample.as_strided(shape, strides), kind), node.place, at, end, length)
+
+
+def _text_window(table: dict[Any, Any], window: Node, node: Node) -> Read | None:
+    """The numbers of a slice of text are a slice of the whole text's numbers."""
+    text = window.args[0] if window.function is GETITEM else None
+    if type(text) is not str or len(text) > _LONGEST_TEXT or window.args[1].function is not slice:
+        return None
+    if len(table) > MOST_MEMBERS or set(map(type, table.values())) != {int}:  # it must be wholly guarded
+        return None
+    points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+    present = np.flatnonzero(np.bincount(points))
+    numbers = np.zeros(present[-1] + 1, np.int64)
+    numbers[present] = [table[chr(point)] for point in present]
+    read = _indexed(numbers[points], window.args[1], node)
+    if read is None or not isinstance(read.column, Dense):
+        return None
+    return replace(read, column=Dense(read.column.data, "number"))
 
 
 def _viewed(column: Dense, node: Node) -> Dense | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from truestep.loader.sources.columns import Dense, Form, Unsupported, stack, unstack
+from truestep.loader.sources.columns import Dense, Form, Unsupported, snapshot, stack, unstack
 from truestep.loader.transforms import ops
 from truestep.loader.transforms.lowering import channels_first, check_options, lower
 from truestep.loader.transforms.masks import lower_for_mask
@@ -117,8 +117,10 @@ class Chain:
                     at += pipeline.covers
                     continue
                 values = unstack(values.data, values.kind)
-            values = [self._steps[at](value) for value in values]
+            made = map(self._steps[at], values)
             at += 1
+            # A step may write every sample to one buffer, which the next step would have read in between.
+            values = list(map(snapshot, made) if at < len(self._steps) else made)
         return values
 
     def _pipeline(self, at: int, form: Form) -> Pipeline:
