@@ -142,7 +142,7 @@ def test_what_pils_formulas_do_not_cover_is_left_to_torchvision(steps):
 
 
 def test_a_patched_class_is_not_taken_for_torchvisions(monkeypatch):
-    monkeypatch.setattr(v1.RandAugment, "forward", lambda self, image: image)
+    monkeypatch.setattr(v1.RandAugment, "forward", lambda self, image: image.effect_spread(0))
     with pytest.warns(UserWarning, match="RandAugment"):
         assert_like_dataloader(cifar(v1.Compose([v1.RandAugment(), v1.ToTensor()])))
 

@@ -212,12 +212,13 @@ def load_kernels(plan: Plan) -> None:
                 chains.append((field.steps, field.column.form, field.column.data))
             elif field.images and (program := field.images.program(bytes_only=False)):
                 program.bind_addresses()
-                chains.append((field.images.rest, field.images.batched and field.images.batched.after, None))
+                after = field.images.batched.after if field.images.batched else None
+                chains.append((field.images.rest, after, None))
         if part.trace:
             forms, found = part.trace.program.forms, part.trace.program.chains.values()
-            for source, steps in found:
+            for source, nodes in found:
                 known = next(each for each in reversed(list(in_order([source]))) if not each.opaque)
-                chains.append(([each.function for each in steps], forms[known], None))
+                chains.append(([each.function for each in nodes], forms[known], None))
     for steps, form, data in chains:
         pipeline = form and Pipeline([step for step in steps if obstacle(step) is None], form)
         if form and pipeline and pipeline.program:

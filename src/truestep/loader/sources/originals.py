@@ -23,5 +23,5 @@ def patched_function() -> str | None:
             if isinstance(function, FunctionType):
                 home = str(function.__globals__.get("__name__")).partition(".")[0]
                 if home not in ("torchvision", "torch") and home not in sys.stdlib_module_names:
-                    return name
+                    return str(name)
     return None
