@@ -15,6 +15,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from tests.loader.helpers import assert_same, cifar, epochs, no_warning
+from tests.loader.own import as_torchvision_does, own
 from tests.null_gpu import sleep
 from tests.null_gpu.helpers import device_events, in_new_process
 from truestep import Loader
@@ -397,3 +398,37 @@ def test_loading_to_the_second_gpu_puts_no_context_on_the_first():
     """
     done = in_new_process(source, NULL_GPU_COUNT="2", NULL_GPU_GB="0.9", NULL_GPU_NOCOPY="1")
     assert done.stdout.splitlines() == ["{'cuda:1'} False", "{'cuda:1'} True", "False"], done.stderr
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device_memory", [None, 0])
+def test_on_cuda_a_followed_method_adds_no_wait_and_shows_an_edit_in_the_next_batch(device_memory):
+    dataset = own(as_torchvision_does)
+    batches = iter(Loader(dataset, 5, device="cuda", device_memory=device_memory))
+    with waits_forbidden():
+        next(batches)
+        dataset.pixels[7] = 0
+        edited, *others = batches
+    assert all(field.is_cuda for batch in (edited, *others) for field in batch)
+    assert_same([field.cpu() for field in edited], list(DataLoader(dataset, 5))[1])
+
+
+@pytest.mark.cuda
+def test_on_cuda_large_data_takes_only_a_few_batches_of_memory():
+    rows = np.lib.stride_tricks.as_strided(
+        np.zeros(1 << 14, np.float32), (1 << 13, 1 << 14), (0, 4)
+    )  # 537 MB
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for _ in islice(Loader(rows, 64, device="cuda"), 12):
+        pass
+    assert torch.cuda.max_memory_allocated() - before < 64e6
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:truestep")
+def test_on_cuda_workers_leave_the_device_to_the_loops_process():
+    dataset = cifar(v1.Compose([v1.ToTensor(), torch.sinh]))
+    found = list(Loader(dataset, 5, device="cuda", num_workers=1))
+    assert all(field.is_cuda for batch in found for field in batch)
+    assert_same(map_fields(torch.Tensor.cpu, found), list(DataLoader(dataset, 5)))

@@ -421,6 +421,14 @@ def test_the_method_is_given_the_index_as_the_sampler_gave_it(indices, through):
         assert_like_dataloader(dataset, batch_size=2, shuffle=False, sampler=through(indices))
 
 
+def test_a_sampler_of_numpy_integers_is_batched_from_its_first_epoch(monkeypatch):
+    loader = Loader(own(as_torchvision_does), 8, sampler=drawn(np.arange(COUNT)))
+    expected, batches = list(DataLoader(loader.dataset, 8)), iter(loader)
+    first = next(batches)
+    monkeypatch.setattr(Image, "frombuffer", None)
+    assert_same([first, *batches], expected)
+
+
 def test_an_error_is_the_methods_own_and_comes_at_its_own_batch():
     batches = iter(Loader(own(lambda self, i: self.table[i + 100 * (i == 13)]), 5))
     assert len([next(batches), next(batches)]) == 2

@@ -6,7 +6,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from truestep.loader.frameworks import Carrier
-from truestep.loader.plan import Field, Part, loader_obstacles
+from truestep.loader.plan import Field, Part
+from truestep.loader.planning import loader_obstacles
 from truestep.loader.sources.columns import Unsupported
 from truestep.loader.sources.source import leaves_of
 from truestep.loader.sources.table import stock_table

@@ -59,21 +59,27 @@ class LoaderIter:
 class Schedule:
     """Starts runs of batches ahead of the loop, and finishes each when it is wanted."""
 
-    def __init__(self, maker: Maker, order: Order, pace: Pace) -> None:
-        self._maker, self._depth = maker, pace.depth
+    def __init__(self, new_maker: Callable[[Any], Maker], order: Order, pace: Pace) -> None:
+        """`new_maker` is given the first indices of a sampler of the user's, and otherwise None."""
+        self._maker = new_maker(None) if order.known else new_maker
+        self._depth = pace.depth
         self._runs: Iterator[tuple[int, Run | OddBatch]] = enumerate(order.runs(pace.batches))
         self._started: deque[Callable[[], Iterator[Any]]] = deque()
 
     def next_run(self) -> Iterator[Any] | None:
         while len(self._started) <= self._depth and (found := next(self._runs, None)) is not None:
+            number, run = found
+            if not isinstance(self._maker, Maker):
+                self._maker = self._maker(run.keys)
             try:
-                self._started.append(self._maker.start(found[1], found[0]))
+                self._started.append(self._maker.start(run, number))
             except IndexError as error:  # it belongs to a batch that has yet to be asked for
                 self._started.append(partial(_raise, error))
         return self._started.popleft()() if self._started else None
 
     def close(self) -> None:
-        self._maker.close()
+        if isinstance(self._maker, Maker):
+            self._maker.close()
         self._runs = iter(())
         self._started.clear()
 

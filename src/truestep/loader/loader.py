@@ -18,7 +18,8 @@ from truestep.loader.maker import Destination, Maker, load_kernels
 from truestep.loader.options import NAMES, Options, names_taken
 from truestep.loader.order import Order
 from truestep.loader.pace import Pace
-from truestep.loader.plan import Memory, Plan, check_batchable, make_plan
+from truestep.loader.plan import Plan
+from truestep.loader.planning import Memory, check_batchable, make_plan
 from truestep.loader.seeding import Seeding
 from truestep.loader.sources.cache import Cache
 from truestep.loader.sources.source import leaves_of
@@ -176,15 +177,8 @@ class Loader(DataLoader[_T_co]):
         order = Order(self, state.seed)
         state.seed = order.seed if self.persistent_workers else None
         pace = Pace.of(plan, order, thread_count(self.num_workers, plan.decodes))
-        maker = Maker(
-            plan,
-            Seeding(order.transform_seed, state.epochs, per_batch=plan.shared),
-            pace,
-            fetch=self._fetcher(plan),
-            watch=self._watch(plan),
-            destination=Destination(plan.device, self.pin_memory, state.residents),
-        )
-        schedule = epoch.Schedule(maker, order, pace)
+        seeding = Seeding(order.transform_seed, state.epochs, per_batch=plan.shared)
+        schedule = epoch.Schedule(partial(self._maker, plan, seeding, pace), order, pace)
         last_step = (
             None if options.batch_transform is None else partial(finish, None, options.batch_transform)
         )
@@ -222,6 +216,17 @@ class Loader(DataLoader[_T_co]):
             self._between_epochs.warned = message
             warnings.warn(message, stacklevel=3)
 
+    def _maker(self, plan: Plan, seeding: Seeding, pace: Pace, first_keys: Any) -> Maker:
+        state = self._between_epochs
+        if state.memory.learn(first_keys) and any(part.trace for part in plan.parts):
+            again = self._plan()
+            alike = not again.obstacles and again.waits_for_the_loop == plan.waits_for_the_loop
+            plan = again if alike else plan
+        destination = Destination(plan.device, self.pin_memory, state.residents)
+        return Maker(
+            plan, seeding, pace, fetch=self._fetcher(plan), watch=self._watch(plan), destination=destination
+        )
+
     def _fetcher(self, plan: Plan) -> Callable[[Any], Any]:
         collate, transform = self._collate_fn, plan.options.transform
         if transform is not None:
@@ -230,7 +235,7 @@ class Loader(DataLoader[_T_co]):
 
     def _watch(self, plan: Plan) -> Watch | None:
         traced = any(part.trace for part in plan.parts)
-        return Watch(plan, self, self._between_epochs.memory) if traced else None
+        return Watch(plan, self) if traced else None
 
     def _costs(self, plan: Plan) -> workers.Costs:
         state, code = self._between_epochs, plan.own_code
@@ -244,7 +249,7 @@ class Loader(DataLoader[_T_co]):
         state = self._between_epochs
         # Persistent workers hold a copy of everything, so they are replaced when something has changed.
         used = self.dataset, plan.options.transform, self._collate_fn
-        made_for = (costs, Snapshot(used)) if self.persistent_workers else None
+        made_for = (costs, type(plan.key), Snapshot(used)) if self.persistent_workers else None
         if state.workers and state.workers[1] == made_for:
             processes = state.workers[0]
         else:
@@ -252,7 +257,7 @@ class Loader(DataLoader[_T_co]):
             load_kernels(plan)
             threads = max(1, thread_count(0, plan.decodes) // self.num_workers)
             make = partial(_worker_maker, plan, threads, self._fetcher(plan), self._watch(plan))
-            processes = workers.Workers(self, make, costs)
+            processes = workers.Workers(self, make, costs, state.memory.learn)
         batches = processes.epoch(state.seed, state.epochs)
         if self.persistent_workers:
             state.workers, state.seed = (processes, made_for), state.seed or batches.seed

@@ -7,20 +7,16 @@ from torch.utils.data import DataLoader
 
 from truestep.loader.keys import key_types, leaf_keys
 from truestep.loader.order import Run
-from truestep.loader.plan import Memory, Plan
+from truestep.loader.plan import Plan
 from truestep.loader.tracing.graph import Assumption, Deviation
 
 _CHANGED = "truestep.Loader reads the rest a sample at a time, since the dataset changed during the epoch."
 
 
 class Watch:
-    def __init__(self, plan: Plan, loader: DataLoader[Any], memory: Memory) -> None:
+    def __init__(self, plan: Plan, loader: DataLoader[Any]) -> None:
         assert plan.source
-        self._parts, self._memory, self._size = (
-            [part for part in plan.parts if part.trace],
-            memory,
-            plan.source.size,
-        )
+        self._parts, self._size = [part for part in plan.parts if part.trace], plan.source.size
         self._guards = [part.trace.guards for part in self._parts if part.trace and plan.watched]
         self._changed = False
         self._key_types = key_types([0 if plan.key is None else plan.key])
@@ -30,7 +26,6 @@ class Watch:
     def refuses(self, run: Run) -> bool:
         """Whether the indices are unlike those that the method was traced with."""
         if self._sees_keys and run.keys is not None and key_types(run.keys) != self._key_types:
-            self._memory.key = run.keys[0]
             return True
         return self._changed or bool(run.indices.min() < 0 or run.indices.max() >= self._size)
 

@@ -5,7 +5,7 @@ The processes are torch's. Each makes whole batches by the plan, so that the oth
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, repeat
+from itertools import count
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -58,8 +58,9 @@ class Ticket(NamedTuple):
 class Tickets:
     """Stands for the batch sampler, and asks it for each batch at the same moment."""
 
-    def __init__(self, batches: Any) -> None:
-        self._batches = batches
+    def __init__(self, batches: Any, learn: Callable[[Any], object]) -> None:
+        """`learn` is shown each epoch's first indices."""
+        self._batches, self._learn = batches, learn
         self.seed: int | None = None
         self.epoch = 0
 
@@ -67,7 +68,12 @@ class Tickets:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Ticket]:
-        return map(Ticket, repeat(self.seed), repeat(self.epoch), count(), self._batches)
+        return map(self._ticket, count(), self._batches)
+
+    def _ticket(self, number: int, keys: Any) -> Ticket:
+        if number == 0:
+            self._learn(keys)
+        return Ticket(self.seed, self.epoch, number, keys)
 
 
 class Work:
@@ -108,8 +114,14 @@ class Work:
 class Workers:
     """A DataLoader whose workers make a Loader's batches."""
 
-    def __init__(self, loader: DataLoader[Any], new_maker: Callable[[int, int], Maker], costs: Costs) -> None:
-        work, self._tickets = Work(loader, new_maker, costs), Tickets(loader.batch_sampler)
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        new_maker: Callable[[int, int], Maker],
+        costs: Costs,
+        learn: Callable[[Any], object],
+    ) -> None:
+        work, self._tickets = Work(loader, new_maker, costs), Tickets(loader.batch_sampler, learn)
         self._costs, self._plain = costs, object.__new__(DataLoader)
         vars(self._plain).update(
             vars(loader),

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from truestep.loader.tracing import idioms, syntax
+from truestep.loader.tracing.calls import Calls
 from truestep.loader.tracing.graph import Node, Stop
 from truestep.loader.tracing.guards import is_value
 from truestep.loader.tracing.objects import Objects, OpenFile
@@ -50,6 +51,7 @@ _BROKEN, _CONTINUED = Returned(None), Returned(None)
 class Interpreter:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.objects = recorder, Objects(recorder, self.inline)
+        self.calls = Calls(recorder, self.objects, self.inline)
         self._depth = 0
 
     def inline(self, function: FunctionType, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -79,6 +81,7 @@ class Frame:
         self, interpreter: Interpreter, function: FunctionType, args: list[Any], kwargs: dict[str, Any]
     ) -> None:
         self._recorder, self._objects, self.function = interpreter.recorder, interpreter.objects, function
+        self._calls = interpreter.calls
         code = self._recorder.guards.read(getattr, function, "__code__")
         if code.co_flags & _NOT_PLAIN:
             raise Stop(f"{function.__name__} is a generator")
@@ -222,7 +225,7 @@ class Frame:
                     [each.arg and ast.Constant(each.arg) for each in keywords],
                     [each.value for each in keywords],
                 )
-                return self._do(node, objects.call, called, given, named)
+                return self._do(node, self._calls.call, called, given, named)
             case ast.Tuple(parts):
                 return tuple(self._values(parts))
             case ast.List(parts):

@@ -1,6 +1,7 @@
 """Trace a dataset, check the trace against the method itself, and keep it for as long as it holds."""
 
 import ast
+from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from truestep.loader.annotations import is_annotated
 from truestep.loader.keys import maker_of
-from truestep.loader.sources.columns import Unsupported, snapshot
+from truestep.loader.sources.columns import Unsupported, is_pil, snapshot
 from truestep.loader.sources.layout import FIELD, Layout, first_field, with_first_field
 from truestep.loader.sources.randomness import Generators
 from truestep.loader.sources.reading import same
@@ -25,7 +26,7 @@ from truestep.loader.tracing.rest import Rest
 from truestep.loader.transforms.lowering import takes_array_as_tensor
 from truestep.loader.transforms.steps import steps_of
 
-_PROBES = 8
+_PROBES, _MOST_BRANCHES_CHECKED = 8, 64
 
 
 @dataclass(frozen=True)
@@ -181,7 +182,7 @@ class _Attempt:
             steps_of(transform), first.example.shape
         ):
             first = recorder.apply(torch.tensor, [first])
-        return with_first_field(sample, self._spread(self._interpreter.objects.transform(transform, first)))
+        return with_first_field(sample, self._spread(self._interpreter.calls.transform(transform, first)))
 
     def _check_unknown_steps(self) -> None:
         """These run a batch at a time, after all that is known, so nothing else may depend on them."""
@@ -215,7 +216,22 @@ class _Attempt:
                 raise Stop(f"following it does not give sample {row}")
         return known
 
+    def _check_branches(self) -> None:
+        """On more samples, where that is cheap: a branch that is found only later costs a slow epoch."""
+        count = len(self._dataset)
+        rows = (
+            np.random.default_rng(0).integers(count, size=min(_MOST_BRANCHES_CHECKED, count // 16)).tolist()
+        )
+        for each in self.recorder.assumptions:
+            if not each.about_form and not any(is_pil(node.example) for node in in_order([each.question])):
+                answers = []
+                with suppress(Exception):  # it belongs to that sample's batch
+                    answers += (each.question.evaluate({self.recorder.row: row}) for row in rows)
+                if not each.holds(answers):
+                    raise Deviation(each)
+
     def _program(self, outputs: list[Node], probes: list[Probe]) -> Program:
+        self._check_branches()
         return Program(self.recorder, len(self._dataset), outputs, probes)
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from truestep.loader.images import ImageFiles
 from truestep.loader.sources.columns import Column, Dense, Rows, as_tensor
 from truestep.loader.tracing import library, rules
+from truestep.loader.tracing.calls import OpenImage
 from truestep.loader.tracing.graph import GETITEM, Deviation, Node, pack_tuple
 from truestep.loader.tracing.guards import MOST_MEMBERS
 from truestep.loader.tracing.idioms import LookUpEach
-from truestep.loader.tracing.objects import OpenImage
 from truestep.loader.tracing.stacking import form_of
 
 _LONGEST_TEXT = 32 << 20  # each character takes eight bytes
