@@ -69,20 +69,20 @@ ROWS = {
         table,
         16,
         25,
-        peer=Peer("a hand-written loader", in_process(permute_and_slice), 1.3),
+        peers=(Peer("a hand-written loader", in_process(permute_and_slice), 1.3),),
     ),
     "crop": Row(
         "CIFAR10 with crop and flip",
         crop_flip,
         256,
         120,
-        peer=Peer("Kornia", in_process(kornia_crop_flip), 15),
+        peers=(Peer("Kornia", in_process(kornia_crop_flip), 15),),
     ),
     "rotate": Row(
         "CIFAR10 with flip, rotation, resize and pad",
         rotate_resize,
         64,
         15,
-        peer=Peer("Kornia", in_process(kornia_rotate_resize), 5),
+        peers=(Peer("Kornia", in_process(kornia_rotate_resize), 5),),
     ),
 }

@@ -42,21 +42,21 @@ def photographs():
 
 
 @cache
-def jpeg_folder():
-    """Parts of photographs with a little grain, at about ImageNet's 114 kB a file."""
+def jpeg_folder(scale=1):
+    """Parts of photographs with a little grain. At a scale of 1 they have about ImageNet's 114 kB a file."""
     root = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, root)
     rng, photos = np.random.default_rng(0), photographs()
-    grain = rng.normal(0, 3, (640, 640, 3)).round().astype(np.int16)
-    for at in range(_PICTURES):
-        height, width = _SIZES[at % len(_SIZES)]
+    grain = rng.normal(0, 3, (640 * scale, 640 * scale, 3)).round().astype(np.int16)
+    for at in range(_PICTURES // scale**2):
+        height, width = (side * scale for side in _SIZES[at % len(_SIZES)])
         left, top = rng.integers(0, 100, 2).tolist()
         part = photos[rng.integers(2)].resize((width, height), box=(left, top, left + 540, top + 327))
         pixels = (np.asarray(part) + grain[:height, :width]).clip(0, 255).astype(np.uint8)
         (root / f"class{at % 8}").mkdir(exist_ok=True)
-        colour = int(rng.choice([0, 2]))  # 4:4:4 or 4:2:0
         first, *copies = (root / f"class{at % 8}/{at}-{copy}.jpg" for copy in range(_COPIES))
-        Image.fromarray(pixels).save(first, quality=96, subsampling=colour)
+        colour = int(rng.choice([0, 2]))  # 4:4:4 or 4:2:0
+        Image.fromarray(pixels).save(first, quality=96 if scale == 1 else 90, subsampling=colour)
         for copy in copies:
             shutil.copyfile(first, copy)
     return root

@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+import simplejpeg
 import torch
 from data import cifar, jpeg_folder, normalised
-from measure import Peer, Row
+from measure import Peer, Row, in_process
 from PIL import Image
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
@@ -73,14 +75,36 @@ def dali(dataset, batch_size, device):
         yield turn
 
 
+def decoding(dataset, batch_size, device):
+    files = [Path(path).read_bytes() for path, _ in dataset.samples[::3]]
+
+    def epoch():
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            yield from pool.map(simplejpeg.decode_jpeg, files)
+
+    return epoch, len(files)
+
+
+def large_folder():
+    return ImageFolder(jpeg_folder(scale=4), normalised(*TRAINING))
+
+
 TRAINING = T.RandomResizedCrop(224), T.RandomHorizontalFlip()
 ROWS = {
     "randaugment": Row("CIFAR10 with RandAugment", small(T.RandAugment()), 256, 10),
     "jpeg": Row(
-        "JPEG folder, ImageNet's training transform", folder(*TRAINING), 64, 2, peer=Peer("DALI", dali, 1)
+        "JPEG folder, ImageNet's training transform",
+        folder(*TRAINING),
+        64,
+        2,
+        peers=(Peer("DALI on the CPU", dali, 1), Peer("only decoding whole files", in_process(decoding))),
     ),
     "jpeg-cached": Row("The same with `cache=True`", folder(*TRAINING), 64, 10, options={"cache": True}),
     "jpeg-own-class": Row("The same files through an own class", Photos, 64),
+    "jpeg-large": Row("JPEGs of 3 megapixels", large_folder, 8),
+    "jpeg-reduced": Row(
+        "The same with `reduced_decode=True`", large_folder, 8, options={"reduced_decode": True}
+    ),
     "jpeg-validation": Row(
         "JPEG folder, Resize and CenterCrop", folder(T.Resize(256), T.CenterCrop(224)), 64
     ),

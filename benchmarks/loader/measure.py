@@ -1,8 +1,8 @@
-"""Time truestep.Loader beside DataLoader at its best worker count, and beside a peer, taking turns."""
+"""Time truestep.Loader beside DataLoader at its best worker count, and beside any peers, taking turns."""
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,7 +20,7 @@ class Peer:
 
     name: str
     start: Callable
-    target: float
+    target: float | None = None
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Row:
     target: float = 0.9  # times DataLoader
     arguments: dict = field(default_factory=dict)  # for both loaders
     options: dict = field(default_factory=dict)  # for truestep.Loader alone
-    peer: Peer | None = None
+    peers: tuple = ()
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Result:
     workers: int
     ours: tuple
     dataloader: tuple
-    peer: tuple = ()
+    peers: dict
 
     def ratios(self, other):
         return [ours / theirs for ours, theirs in zip(self.ours, other, strict=True)]
@@ -109,6 +109,8 @@ def compare(row, rounds, cores, device="cpu"):
     loader = truestep.Loader(dataset, row.batch_size, shuffle=True, **options)
     turns = [partial(rate, loader.__iter__, len(dataset), device), theirs]
     turns[0]()  # compiles the kernels
-    with row.peer.start(dataset, row.batch_size, device) if row.peer else nullcontext() as peer:
-        turns += [peer] if peer else []
-        return Result(workers, *zip(*([turn() for turn in turns] for _ in range(rounds)), strict=True))
+    with ExitStack() as stack:
+        peers = {peer: stack.enter_context(peer.start(dataset, row.batch_size, device)) for peer in row.peers}
+        turns += filter(None, peers.values())
+        ours, plain, *others = zip(*([turn() for turn in turns] for _ in range(rounds)), strict=True)
+    return Result(workers, ours, plain, {peer: others.pop(0) if peers[peer] else () for peer in peers})

@@ -30,9 +30,9 @@ def rounded(number):
 
 
 def report(row, result, device):
-    """Print a line for DataLoader and one for the peer, and return whether no target was missed."""
+    """Print a line for DataLoader and one for each peer, and return whether no target was missed."""
     others = [(f"DataLoader, {result.workers} workers", result.dataloader, row.target)]
-    others += [(row.peer.name, result.peer, row.peer.target)] if row.peer else []
+    others += [(peer.name, rates, peer.target) for peer, rates in result.peers.items()]
     title = row.title if device == "cpu" else f"{row.title}, on {device}"
     first, met = [title, row.batch_size, rounded(median(result.ours))], True
     for name, rates, target in others:
@@ -41,10 +41,11 @@ def report(row, result, device):
             continue
         ratios = result.ratios(rates)
         times = f"{rounded(median(ratios))} ({rounded(min(ratios))} to {rounded(max(ratios))})"
-        passed = median(ratios) >= target
-        verdict = (target, "pass" if passed else "miss") if device == "cpu" else ("", "")
+        judged = device == "cpu" and target is not None
+        missed = judged and median(ratios) < target
+        verdict = (target, "miss" if missed else "pass") if judged else ("", "")
         show(*first, name, rounded(median(rates)), times, *verdict)
-        first, met = [""] * 3, met and (passed or device != "cpu")
+        first, met = [""] * 3, met and not missed
     return met
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 from truestep.loader.kernels import augment, blur, colour, driver, fit, geometry, pil_jitter, resize
 from truestep.loader.kernels.intrinsics import VECTOR, compiled
@@ -31,6 +32,8 @@ Runner = Callable[[Rows, Numbers, torch.Tensor, int, int], None]
 _DTYPES = {torch.uint8: np.uint8, torch.float32: np.float32}
 _MOST_PREFETCHED = 4096
 _OUTGROWS_CACHE = 8 << 20  # a few batches of this size in flight push one another out to memory anyway
+# On these, stores that pass the cache by are slower than ordinary ones.
+_STREAMS_SLOWLY = get_host_cpu_name() in ("skylake-avx512", "cascadelake", "cooperlake")
 _ALIGNMENT = 64
 
 
@@ -103,7 +106,8 @@ class Program:
                 _address(params[start:]),
                 params.strides[0],
             )
-            target, large = out.data_ptr() + out_bytes * start, len(rows) * out_bytes >= _OUTGROWS_CACHE
+            target = out.data_ptr() + out_bytes * start
+            large = len(rows) * out_bytes >= _OUTGROWS_CACHE and not _STREAMS_SLOWLY
             drive(first_row, first_params, stride, target, stop - start, self._scratch(), large)
 
         return run
