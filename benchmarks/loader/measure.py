@@ -1,5 +1,6 @@
 """Time truestep.Loader beside DataLoader at its best worker count, and beside any peers, taking turns."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -69,33 +70,37 @@ def in_process(make_epoch):
     return start
 
 
-def dataloader_turn(row, dataset, workers, samples, device):
-    """Its epochs are cut to about `samples`, in batches that its workers share evenly. They persist."""
-    share = row.batch_size * max(workers, 1)
-    order = list(RandomSampler(dataset, num_samples=share * max(2, round(samples / share))))
-    indices = order[:share]
-    options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": device == "cuda"}
-    loader = DataLoader(dataset, row.batch_size, sampler=indices, **options, **row.arguments)
-    list(loader)  # starts the workers
-    indices[:] = order
+class DataLoaderTurns:
+    """Its epochs are cut to about a turn, in batches that its workers share evenly. They persist."""
 
-    def uploaded():
-        return ([each.to(device, non_blocking=True) for each in batch] for batch in loader)
+    def __init__(self, row, dataset, workers, device, speed):
+        self.speed, self.indices, self.share = speed, [], row.batch_size * max(workers, 1)
+        self.dataset, self.device = dataset, device
+        options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": device == "cuda"}
+        self.loader = DataLoader(dataset, row.batch_size, sampler=self.indices, **options, **row.arguments)
+        self.indices += RandomSampler(dataset, num_samples=self.share)
+        list(self.loader)  # starts the workers
 
-    return partial(rate, uploaded if device == "cuda" else loader.__iter__, len(order), device)
+    def __call__(self):
+        shares = max(2, math.ceil(1.2 * self.speed * TURN_SECONDS / self.share))
+        self.indices[:] = RandomSampler(self.dataset, num_samples=shares * self.share)
+        self.speed = rate(self.epoch, len(self.indices), self.device)
+        return self.speed
+
+    def epoch(self):
+        if self.device == "cpu":
+            return self.loader
+        return ([each.to(self.device, non_blocking=True) for each in batch] for batch in self.loader)
 
 
 def best_dataloader(row, dataset, cores, device):
     """The best worker count, and a function that times a turn with it."""
-    start = time.perf_counter()
-    next(iter(DataLoader(dataset, row.batch_size, **row.arguments)))
-    guess = row.batch_size / (time.perf_counter() - start)
-    turns = {0: dataloader_turn(row, dataset, 0, guess * TURN_SECONDS / 4, device)}
-    rates = {0: turns[0]()}
+    turns = {0: DataLoaderTurns(row, dataset, 0, device, 0)}
+    alone = turns[0]()
     for workers in sorted({max(2, cores // 2), cores, cores + 1}):
-        turns[workers] = dataloader_turn(row, dataset, workers, rates[0] * TURN_SECONDS * cores, device)
-        rates[workers] = turns[workers]()
-    best = max(rates, key=rates.get)
+        turns[workers] = DataLoaderTurns(row, dataset, workers, device, alone / 2)
+        turns[workers]()
+    best = max(turns, key=lambda workers: turns[workers].speed)
     return best, turns[best]
 
 

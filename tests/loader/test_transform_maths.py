@@ -9,6 +9,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
 from tests.loader.helpers import pictures
+from truestep.loader.kernels import program
 from truestep.loader.sources.columns import Dense, stack, unstack
 from truestep.loader.transforms import ops, torch_path
 from truestep.loader.transforms.chain import Pipeline
@@ -328,6 +329,13 @@ def test_float64_images_go_by_the_torch_path(version):
     steps = [version.RandomRotation((9, 9), InterpolationMode.BILINEAR), version.Resize(13), version.Pad(1)]
     steps += [version.ColorJitter(hue=(0.2, 0.2)), version.Grayscale(), version.Normalize([0.5], [0.3])]
     assert check(version.Compose(steps), column).program is None
+
+
+@pytest.mark.parametrize("size", [(1, 1), (9, 11)])
+def test_batches_that_are_written_past_the_cache_are_the_same(monkeypatch, size):
+    monkeypatch.setattr(program, "_OUTGROWS_CACHE", 0)
+    monkeypatch.setattr(program, "_STREAMS_SLOWLY", False)
+    check(v1.ToTensor(), Dense(torch.from_numpy(pictures(COUNT, 3, *size)), "pil"), atol=0)
 
 
 def test_images_with_no_channel_dimension_can_be_flipped_and_cropped():
