@@ -44,7 +44,8 @@ def drive(
     h = i64(header)
     length, data, row_stride, ahead, out_size, image_size = h[0], h[1], h[2], h[3], h[4], h[5]
     first, second, work = scratch, scratch + image_size, scratch + 2 * image_size
-    # The next sample is fetched a piece at a time: asking for all of it at once stalls the processor.
+    # The next sample, and the start of this one's place, are fetched a piece at a time: asking for all of it
+    # at once stalls the processor.
     piece = (ahead // length // _CACHE_LINE + 1) * _CACHE_LINE
     for sample in range(count):
         image, final = data + i64(rows)[sample] * row_stride, out + sample * out_size
@@ -62,6 +63,8 @@ def drive(
                 continue
             while fetched < min(at * piece, ahead):
                 prefetch(following + fetched)
+                if direct:
+                    prefetch(final + fetched)
                 fetched += _CACHE_LINE
             target = final if direct and at == length else second if image == first else first
             call(kernel, image, target, instruction + 16, own, work)
