@@ -11,7 +11,7 @@ from truestep import Loader
 from truestep.loader.sources.columns import Dense
 from truestep.loader.transforms.chain import Pipeline
 
-THEIRS, OURS = 2500, 20_000
+THEIRS, OURS = 1600, 20_000
 IMAGE = torch.zeros(3, 20, 31)
 versions = pytest.mark.parametrize("version", [v1, v2], ids=["v1", "v2"])
 

@@ -77,7 +77,7 @@ def test_accelerate_keeps_the_fast_path_of_a_plain_loader_and_leaves_dataloaders
     ours, theirs = accelerator.prepare(Loader(dataset, 5, True), DataLoader(dataset, 5, True))
     assert type(theirs.base_dataloader) is DataLoader
     expected = epochs(theirs)
-    monkeypatch.setattr(v1.ToTensor, "__call__", lambda self, image: pytest.fail("ran on one sample"))
+    monkeypatch.setattr(v1.functional, "to_tensor", lambda image: pytest.fail("ran on one sample"))
     assert_same(epochs(ours), expected)
     assert len(ours) == len(theirs)
     assert ours.explain().startswith("Fast path")

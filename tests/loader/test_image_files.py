@@ -275,6 +275,28 @@ def test_several_views_share_one_decoding(mixed, monkeypatch):
     assert len(opened) == len(loader.dataset)
 
 
+@pytest.mark.filterwarnings("ignore:Image size")
+def test_damaged_jpegs_give_pils_pixels_or_an_error_as_pil_does(tmp_path):
+    rng, path, outcomes = np.random.default_rng(0), tmp_path / "damaged.jpg", set()
+    for at in range(300):
+        picture(70, 30).save(path, **FORMATS[at % 5][2])
+        data = bytearray(path.read_bytes())
+        place = rng.integers(len(data) if at % 2 else 620)  # anywhere, or in the header
+        data[place : place + rng.integers(3)] = rng.choice([0, 255, rng.integers(256)], 1).tolist()
+        path.write_bytes(data)
+        try:
+            with Image.open(path) as image:
+                expected = np.asarray(image.convert("RGB"))[:20].tobytes()
+        except OSError:
+            with pytest.raises(OSError, match=r"damaged\.jpg"):
+                ImageFiles([path], "RGB").open(0).pixels(20, 1)
+            outcomes.add("error")
+        else:
+            assert ImageFiles([path], "RGB").open(0).pixels(20, 1).tobytes().startswith(expected), at
+            outcomes.add("pixels")
+    assert len(outcomes) == 2
+
+
 class Photos(Dataset):
     def __init__(self, root, transform):
         self.paths, self.transform = sorted(root.glob("*/*")), transform
@@ -317,6 +339,7 @@ def damaged(damage):
         "truncated": data[:late],
         "bad marker": data[:late] + b"\xff\xc0" + data[late:],
         "no table": data.replace(b"\xff\xdb", b"\xff\xfe"),
+        "bad scan": data.replace(b"\x03\x11\x00\x3f\x00", b"\x03\xff\x3f\x00"),
         "stray bytes": data[:table] + b"\x00\x01" + data[table:],
         "trailer": data + b"more" + data,
         "early end": data[:900] + b"\xff\xd9",
@@ -324,7 +347,7 @@ def damaged(damage):
 
 
 @pytest.mark.parametrize("cache", [False, True])
-@pytest.mark.parametrize("damage", ["html", "empty", "truncated", "bad marker", "no table"])
+@pytest.mark.parametrize("damage", ["html", "empty", "truncated", "bad marker", "bad scan", "no table"])
 def test_a_corrupt_file_is_named(tmp_path, damage, cache):
     (write(tmp_path, [(20, 20)] * 20) / "class0/02.jpg").write_bytes(damaged(damage))
     with pytest.raises(OSError):

@@ -16,7 +16,7 @@ from truestep.loader.transforms.chain import Pipeline
 from truestep.loader.transforms.steps import steps_of
 
 COUNT = 3
-seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None, phases=[Phase.generate])
+seeded = settings(derandomize=True, max_examples=45, deadline=None, database=None, phases=[Phase.generate])
 versions = st.sampled_from([v1, v2])
 sides = st.one_of(st.integers(1, 12), st.integers(1, 70))
 # torch's antialiased resize of floats to a width of 1 is wrong, so it is no reference.

@@ -14,6 +14,7 @@ import numpy.typing as npt
 Bytes = npt.NDArray[np.uint8]
 
 _SEQUENTIAL, _PROGRESSIVE, _SCAN = (0xC0, 0xC1), 0xC2, 0xDA
+_ALL_COEFFICIENTS = bytes([0, 63, 0])  # how the header of a sequential scan ends
 _MODES = {"Gray": "L", "YCbCr": "RGB"}
 _CONTEXT_ROWS = 4  # a row's colour is interpolated from the rows around it
 
@@ -70,7 +71,8 @@ def parse(data: bytearray) -> Jpeg | None:
         return None
     if colours not in _MODES:
         return None
-    unbroken = data[frame + 1] in _SEQUENTIAL and not _count_markers(data, at, end)
+    whole = data[frame + 1] in _SEQUENTIAL and data[at - 3 : at] == _ALL_COEFFICIENTS
+    unbroken = whole and not _count_markers(data, at, end)
     return Jpeg(data, _MODES[colours], height, width, frame + 5 if unbroken else None)
 
 
