@@ -72,13 +72,13 @@ def test_lightning_predicts_through_its_own_batch_sampler(job):
     assert sorted(index for batch in batches for index in batch) == list(range(job.COUNT))
 
 
-def test_accelerate_keeps_the_fast_path_of_a_plain_loader_and_leaves_dataloaders_alone(job, monkeypatch):
+def test_accelerate_keeps_the_fast_path_of_a_plain_loader_and_leaves_dataloaders_alone(job):
     accelerator, dataset = job.Accelerator(cpu=True), cifar(v1.ToTensor())
     ours, theirs = accelerator.prepare(Loader(dataset, 5, True), DataLoader(dataset, 5, True))
     assert type(theirs.base_dataloader) is DataLoader
-    expected = epochs(theirs)
-    monkeypatch.setattr(v1.functional, "to_tensor", lambda image: pytest.fail("ran on one sample"))
-    assert_same(epochs(ours), expected)
+    with no_warning():
+        assert_same(epochs(ours), epochs(theirs))
+    assert type(iter(ours.base_dataloader)).__name__ == "LoaderIter"
     assert len(ours) == len(theirs)
     assert ours.explain().startswith("Fast path")
 
