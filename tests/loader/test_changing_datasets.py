@@ -12,6 +12,8 @@ from tests.loader.helpers import assert_like_dataloader, assert_same, cifar, no_
 from tests.loader.own import COUNT, as_torchvision_does, own
 from truestep import Loader
 
+pytestmark = pytest.mark.usefixtures("small_batches_too")
+
 SCALE = 1
 
 

@@ -187,6 +187,13 @@ def test_a_subclass_keeps_attributes_that_are_named_like_loaders_arguments(early
     assert next(iter(loader)).tolist() == [1] * 4
 
 
+def test_a_worker_init_fn_may_change_a_stock_dataset():
+    def prepare(worker):
+        torch.utils.data.get_worker_info().dataset.tensors = (torch.ones(9),)
+
+    assert_like_dataloader(TensorDataset(torch.zeros(9)), num_workers=1, worker_init_fn=prepare)
+
+
 def test_an_argument_that_is_set_later_takes_effect():
     loader = Loader(torch.zeros(4), 4)
     loader.batch_transform = torch.exp

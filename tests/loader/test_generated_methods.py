@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from truestep import Loader
 
+pytestmark = pytest.mark.usefixtures("small_batches_too")
 SEEDS = int(os.environ.get("TRUESTEP_GENERATED_METHODS", 150))
 COUNT = 23
 # Arrays that default_collate cannot take, though there is only one right batch of them.
@@ -32,6 +33,8 @@ class Generated(torch.utils.data.Dataset):
         self.numbers, self.floats = rng.integers(-3, 300, {COUNT}).tolist(), rng.random({COUNT}).tolist()
         self.mixed = [value if at % 11 != 5 else int(value) for at, value in enumerate(self.floats)]
         self.arrays = [row if at != 5 else row.astype("f4") for at, row in enumerate(self.f64.copy())]
+        self.lists = [self.numbers[: 1 + at % 3] + [0.5] * (at == 5) for at in range({COUNT})]
+        self.text, self.codes = "abcab" * 5, dict(a=1, b=300, c=-2)
         self.order, self.calls = rng.permutation({COUNT}), 0
 
     def __len__(self):
@@ -62,6 +65,9 @@ READS += [
     "self.arrays[i]",
     "self.order[i]",
     "2.5",
+    "self.lists[i]",
+    "self.numbers[i : i + 3]",
+    "[self.codes[key] for key in self.text[i : i + 3]]",
 ] * 5
 FOLLOWED = [
     *(f"c = a {op} b" for op in ["+", "-", "*", "/", "//", "%", ">", "=="] * 2),
@@ -126,6 +132,7 @@ FOLLOWED = [
     ),
     *(
         "c = a.shape[0]",
+        "c, *_ = a",
         "c = a if isinstance(a, int) else b",
         "c = [a, b][1]",
         "c, b = b, a",

@@ -29,6 +29,8 @@ from tests.loader.helpers import (
 from tests.loader.own import COUNT, as_torchvision_does, own
 from truestep import Loader
 
+pytestmark = pytest.mark.usefixtures("small_batches_too")
+
 
 def in_place_on_a_copy(self, index):
     image = self.pixels[index].astype(np.float32)

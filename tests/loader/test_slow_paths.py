@@ -1,5 +1,6 @@
 """What Loader does not recognise still gives the right batches, with one warning that names it."""
 
+import sys
 import warnings
 
 import numpy as np
@@ -11,6 +12,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from tests.loader.helpers import assert_like_dataloader, assert_same, cifar, pictures
+from tests.loader.own import own
 from truestep import Loader
 
 ROWS = torch.arange(36.0).view(12, 3)
@@ -111,6 +113,27 @@ def test_the_batches_are_dataloaders_and_one_warning_names_the_cause(cause):
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:truestep")
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "called"),
+    [
+        (lambda self, i: self.pairs[i], {"batch_size": 2}, True),
+        (lambda self, i: self.pairs[i], {"batch_size": 20}, False),
+        (lambda self, i: self.table[i], {"batch_size": 1}, False),
+        (lambda self, i: self.ragged[i], {"batch_size": 20, "collate_fn": list}, True),
+        (lambda self, i: torch.tensor(self.ragged[i]), {"batch_size": 20, "collate_fn": list}, False),
+    ],
+)
+def test_the_method_itself_is_called_only_where_batching_would_cost_more(method, arguments, called):
+    loader, calls = assert_like_dataloader(own(method), **arguments), []
+    profiling = sys.getprofile()
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code is method.__code__))
+    try:
+        list(loader)
+    finally:
+        sys.setprofile(profiling)
+    assert any(calls) == called
 
 
 def test_only_the_unrecognised_step_runs_on_each_sample(monkeypatch):

@@ -15,7 +15,7 @@ from truestep.loader.sources.cache import Cache
 from truestep.loader.sources.columns import Unsupported
 from truestep.loader.sources.originals import patched_function
 from truestep.loader.sources.source import Source, source_of
-from truestep.loader.sources.state import only_seeds, seeds_torch, share_state
+from truestep.loader.sources.state import mentions, only_seeds, seeds_torch, share_state
 from truestep.loader.sources.table import Table, stock_table
 from truestep.loader.tracing.trace import Tracer
 from truestep.loader.transforms.steps import name_of
@@ -111,6 +111,8 @@ def _worker_obstacle(loader: DataLoader[Any]) -> str | None:
 def _part(plan: Plan, loader: DataLoader[Any], leaf: Any, key: Any, tracer: Tracer) -> Part:
     try:
         part = Part.of(stock_table(leaf), plan.options.transform)
+        if loader.num_workers and mentions(loader.worker_init_fn, {"dataset"}) and not plan.obstacles:
+            plan.obstacles.append("worker_init_fn may change the dataset")
         return _followed(plan, loader, leaf, key, tracer, part) or part
     except Unsupported as error:
         if plan.obstacles or not isinstance(getattr(type(leaf), "__getitem__", None), FunctionType):

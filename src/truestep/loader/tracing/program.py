@@ -1,7 +1,7 @@
 """Decide how each node's batch is made: gathered, by a rule, by transforms, or a sample at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -25,15 +25,17 @@ Probe = dict[Node, Any]
 
 
 class Program:
-    def __init__(self, recorder: Recorder, count: int, outputs: list[Node], probes: list[Probe]):
+    def __init__(
+        self, recorder: Recorder, count: int, outputs: list[Node], probes: list[Probe], later: Sequence[Node]
+    ):
+        """`later` are worked out for each sample by what follows the program."""
         row, assumptions = recorder.row, recorder.assumptions
         self.row, self.outputs, self._count, self._probes = row, outputs, count, probes
         self.reads: dict[Node, Read] = {}
         self.rules: dict[Node, Rule] = {}
         # A run of transforms, by its last node: the node that it starts from, and the steps.
         self.chains: dict[Node, tuple[Node, tuple[Node, ...]]] = {}
-        made = [*outputs, *recorder.tried, *(node for node in recorder.nodes if node.unknown)]
-        nodes = list(in_order([*(each.question for each in assumptions), *made]))
+        nodes = list(in_order([*(each.question for each in assumptions), *outputs, *recorder.nodes]))
         self.forms: dict[Node, Form | None] = {
             node: None if node.opaque else form_of(node.example) for node in nodes
         }
@@ -47,18 +49,16 @@ class Program:
             if not (each.about_form and self._steady.issuperset(each.question.inputs))
         ]
         self._roots = [*(each.question for each in self.assumptions), *outputs]
-        # A value that is never used must still be made, if the way through the method rests on it.
-        questions = {each.question for each in assumptions}
-        for node in reversed(
-            [*recorder.tried, *(each for one in assumptions for each in one.question.inputs)]
-        ):
-            if node not in questions and node not in in_order(self._roots):
+        # A value that is never used is still made: an error in it would have changed or ended the sample.
+        covered = {*in_order([*self._roots, *later]), *(each.question for each in assumptions)}
+        for node in reversed(recorder.nodes):
+            if node not in covered and node.function not in PACKERS:
                 self._roots.append(node)
+                covered.update(in_order([node]))
         # Steps of unknown code, and those between them, see each sample in turn, as under DataLoader.
         unknown = [node for node in recorder.nodes if node.unknown]
         before = set(in_order(unknown))
         self.in_turn = [node for node in recorder.nodes if node.opaque and node in before]
-        self._roots += [node for node in unknown if node not in in_order(self._roots)]
         self._fuse_steps()
         self.nodes = list(self._needed())
         self.reads = {node: self.reads[node] for node in self.nodes if node in self.reads}

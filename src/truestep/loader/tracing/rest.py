@@ -34,6 +34,8 @@ class Rest:
         self.batched = list(
             dict.fromkeys(node for node in self._nodes if any(each.is_step for each in in_order([node])))
         )
+        # An error in a `try` changes the sample, so it must be met before the later statements begin.
+        self.later = [node for node in self._nodes if not set(recorder.tried).intersection(in_order([node]))]
         owners = [node.owner for node in dict.fromkeys(self._nodes) if node.owner]
         if (
             not self.batched

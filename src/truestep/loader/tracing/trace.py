@@ -1,6 +1,7 @@
 """Trace a dataset, check the trace against the method itself, and keep it for as long as it holds."""
 
 import ast
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
@@ -114,7 +115,7 @@ class _Attempt:
         layout = Layout.of(sample)
         outputs = list(map(self.recorder.packed, layout.fields(sample)))
         self._check_unknown_steps()
-        probes = [self._probe(row, outputs, own) for row in self._rows]
+        probes = [self._probe(row, own) for row in self._rows]
         return Trace(self._program(outputs, probes), layout, self.recorder.guards)
 
     def _up_to(self, count: int, stop: Stop) -> Trace | None:
@@ -126,7 +127,7 @@ class _Attempt:
             rest = Rest(self.recorder, frame, statements, self._dataset)
         except Stop:
             return None
-        program = self._program(rest.batched, [self._probe(row, rest.batched, None) for row in self._rows])
+        program = self._program(rest.batched, [self._probe(row, None) for row in self._rows], rest.later)
         return Trace(program, FIELD, self.recorder.guards, rest, _sentence(self._dataset, stop))
 
     def _begin(self) -> tuple[Frame, list[ast.stmt]]:
@@ -192,19 +193,15 @@ class _Attempt:
         if seeds_torch(steps):
             raise Stop("a transform seeds the generator that others draw from")
 
-    def _probe(self, row: int, outputs: list[Node], own: Any) -> Probe:
+    def _probe(self, row: int, own: Any) -> Probe:
         """Every node's value. If the method is known to change nothing, it is run too, on the same draws."""
         recorder = self.recorder
         questions = {each.question: each for each in recorder.assumptions}
-        unknown = [node for node in recorder.nodes if node.unknown]
         compares = own is not None and not recorder.opaque_steps
-        needed = set(
-            recorder.nodes if compares else in_order([*questions, *outputs, *recorder.tried, *unknown])
-        )
         known: Probe = {recorder.row: row}
         with Generators().restored():
             for node in recorder.nodes:
-                if node in needed and not node.opaque:
+                if not node.opaque:
                     answer = node.evaluate(known)
                     if node in questions and not questions[node].holds([answer]):
                         raise Deviation(questions[node])
@@ -230,9 +227,9 @@ class _Attempt:
                 if not each.holds(answers):
                     raise Deviation(each)
 
-    def _program(self, outputs: list[Node], probes: list[Probe]) -> Program:
+    def _program(self, outputs: list[Node], probes: list[Probe], later: Sequence[Node] = ()) -> Program:
         self._check_branches()
-        return Program(self.recorder, len(self._dataset), outputs, probes)
+        return Program(self.recorder, len(self._dataset), outputs, probes, later)
 
 
 def _default_dtype(_: None) -> torch.dtype:
