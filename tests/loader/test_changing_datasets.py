@@ -87,6 +87,8 @@ EDITS = {
     "array": (lambda self, i: self.table[i], lambda data: assign(data.table, ([10, 33], 2), 7)),
     "one pixel": (as_torchvision_does, lambda data: assign(data.pixels, ([11, 33], 4, 3, 1), 7)),
     "window": (lambda self, i: self.series[i : i + 4], lambda data: assign(data.series, 30, 7)),
+    "window by columns": (lambda self, i: self.columns[i : i + 9], lambda data: assign(data.columns, 30, 7)),
+    "wide rows": (lambda self, i: self.wide[i], lambda data: assign(data.wide, ([10, 33], 5), 7)),
     "tensor's data": (lambda self, i: self.classes[i], lambda data: data.classes.data.add_(1)),
     "list": (as_torchvision_does, lambda data: data.labels.reverse()),
     "order": (lambda self, i: self.table[self.order[i]], lambda data: data.order.sort()),
@@ -123,6 +125,7 @@ if int(pd.__version__.split(".")[0]) >= 3:
 def test_an_edit_in_place_shows_in_the_very_next_batch(kind):
     def history(cls):
         more = {"large": np.zeros((COUNT, 999)), "many": list(range(999)), "chosen": set(range(999))}
+        more |= {"columns": np.arange(15e3).reshape(300, 50).T, "wide": np.zeros((COUNT, 2000))}
         return edited_history(cls, own(EDITS[kind][0], epoch=torch.ones(()), **more), EDITS[kind][1])
 
     assert_same(history(Loader), history(DataLoader))

@@ -158,6 +158,13 @@ def test_interpolation_differs_at_most_in_the_last_bit():
     assert_fast_and_like_dataloader(dataset, batch_size=16, atol=2e-7)
 
 
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_windows_over_an_array_that_is_stored_by_columns(num_workers):
+    series = np.asfortranarray(np.arange(18e3).reshape(60, 5, 60))[3:]
+    dataset = own(lambda self, i: (self.series[i : i + 9], self.series[i + 2 : i + 6, 1:4, 0]), series=series)
+    assert_fast_and_like_dataloader(dataset, num_workers=num_workers)
+
+
 def test_it_works_under_subsets_and_beside_other_datasets():
     dataset = own(lambda self, i: (self.images[i], self.classes[i]))
     assert_fast_and_like_dataloader(

@@ -23,6 +23,7 @@ from truestep.loader.sources.columns import Dense, Form
 from truestep.loader.threads import ThreadPool
 from truestep.loader.tracing.edits import Edits
 from truestep.loader.tracing.graph import Deviation, in_order
+from truestep.loader.tracing.views import with_packed_windows
 from truestep.loader.transforms.chain import Pipeline, obstacle
 from truestep.loader.watch import Watch
 
@@ -101,6 +102,8 @@ class Maker:
                 return feeds.StreamFeed(field.column.data, field.pipeline, rng, self._pool, device)
             data = field.column.data if data is None else data
             if data.device.type == "cpu":
+                if not field.steps and (self._pace.checks_whole or not plan.watched):
+                    data = with_packed_windows(data)
                 return feeds.HostFeed(data, field.pipeline, rng, self._pool, pieces=pieces, pinned=pin)
             return feeds.DeviceFeed(data, field.pipeline, rng, indices)
 
@@ -112,7 +115,11 @@ class Maker:
                 return ColumnsFeed(part, own, bool(plan.collate_fn))
             reads = zip(part.trace.program.reads, part.fields, strict=True)
             kept = [node for node, each in reads if placed.get(each) is not None]
-            edits = Edits(part.trace.program, kept, singly=self._pace.batches == 1) if plan.watched else None
+            edits = (
+                Edits(part.trace.program, kept, singly=self._pace.batches == 1, whole=self._pace.checks_whole)
+                if plan.watched
+                else None
+            )
             return TraceFeed(part, own, bool(plan.collate_fn), Rng(self._seeding, len(own), owner), edits)
 
         return [make_part(*pair) for pair in enumerate(plan.parts)]

@@ -6,12 +6,14 @@ from typing import NamedTuple
 from truestep.loader.order import Order
 from truestep.loader.plan import Plan
 from truestep.loader.sources.columns import Dense
+from truestep.loader.tracing.edits import memory_of
 
 # Small batches are made many at a time, since most of their cost is per call.
 _RUN_BYTES_ON_HOST, _RUN_BYTES_ON_DEVICE = 2 << 20, 8 << 20
 _MOST_BATCHES_IN_A_RUN = 256
 _AHEAD_BYTES_PER_THREAD = 2 << 20  # further ahead, batches push one another out of the CPU's cache
 _MOST_BYTES_COMPARED = 64 << 10  # checking more rows than this for edits costs more than a run for each batch
+_COMPARED_PER_GATHERED = 6  # bytes, in the same time
 # A run costs about as much as this many samples do, with batched transforms and without.
 _FEWEST_TRANSFORMED, _FEWEST_GATHERED = 2, 12
 
@@ -21,6 +23,8 @@ class Pace(NamedTuple):
     depth: int  # how many runs are started before they are wanted
     threads: int
     fewest: float  # a batch of fewer samples is left to the dataset itself
+    # Whether rows that are read as they are lie in so little memory that all of it is checked for edits.
+    checks_whole: bool = False
 
     @property
     def pieces(self) -> int:
@@ -39,17 +43,21 @@ class Pace(NamedTuple):
         on_host = plan.device is None or plan.device.type == "cpu"
         fitting = (_RUN_BYTES_ON_HOST if on_host else _RUN_BYTES_ON_DEVICE) // batch_bytes
         singly = plan.waits_for_the_loop
-        compared = order.batch_size * _plain_row_bytes(plan) if plan.watched and on_host else 0
+        plain = _plain_reads(plan) if plan.watched and on_host else []
+        compared = order.batch_size * sum(each.form.nbytes for each in plain)
+        held = sum(each.nbytes for each in memory_of(plain))
+        whole = compared > _MOST_BYTES_COMPARED and held <= _COMPARED_PER_GATHERED * compared
+        compared = 0 if whole else compared
         batches = (
             1 if singly or compared > _MOST_BYTES_COMPARED else min(fitting, _MOST_BATCHES_IN_A_RUN) or 1
         )
         ahead = threads * _AHEAD_BYTES_PER_THREAD // (batches * batch_bytes)
-        return cls(batches, max(1, min(ahead, threads + 1)), threads, _fewest(plan, singly))
+        return cls(batches, max(1, min(ahead, threads + 1)), threads, _fewest(plan, singly), whole)
 
 
-def _plain_row_bytes(plan: Plan) -> int:
+def _plain_reads(plan: Plan) -> list[Dense]:
     fields = [each for part in plan.parts if part.trace for each in part.fields if not each.steps]
-    return sum(each.column.form.nbytes for each in fields if isinstance(each.column, Dense))
+    return [each.column for each in fields if isinstance(each.column, Dense) and each.column.data.is_cpu]
 
 
 def _fewest(plan: Plan, singly: bool) -> float:

@@ -26,10 +26,12 @@ _MOST_COPIED = 16 << 20
 
 
 class Edits:
-    def __init__(self, program: Program, on_device: Collection[Node] = (), *, singly: bool = False) -> None:
+    def __init__(
+        self, program: Program, on_device: Collection[Node] = (), *, singly: bool = False, whole: bool = False
+    ) -> None:
         """The reads in `on_device` are made from a copy, taken as the epoch began.
 
-        With `singly`, each run is one batch.
+        With `singly`, each run is one batch. With `whole`, reads without steps are checked all at once.
         """
         taken = [node for node in program.nodes if node not in program.reads and _takes_from_dataset(node)]
         self.look_ups = {node for node in taken if _is_plain_look_up(node)}
@@ -39,9 +41,12 @@ class Edits:
             node for node in program.reads if not self.live.isdisjoint(in_order(program.inputs_of(node)))
         }
         self._reads: dict[Node, Callable[[Rows], Unchanged]] = {}
+        plain: list[Dense] = []
         for node, read in program.reads.items():
             column = read.column
-            if singly and isinstance(column, Dense) and not read.steps and node not in on_device:
+            if whole and isinstance(column, Dense) and not read.steps and column.data.is_cpu:
+                plain.append(column)
+            elif singly and isinstance(column, Dense) and not read.steps and node not in on_device:
                 self.late.add(node)  # reading the rows costs less than checking them
             elif isinstance(column, Dense) and column.data.is_cpu:
                 array = _as_stored(column.data)
@@ -52,6 +57,10 @@ class Edits:
             paths = column.paths if isinstance(column, ImageFiles) else None
             if isinstance(paths, Paths) and any(map(_takes_from_dataset, in_order([paths.path]))):
                 self._reads[node] = partial(_paths_witness, paths)
+        self._whole = [(memory.tobytes(), memory) for memory in memory_of(plain)]
+
+    def of_whole(self, start: int, stop: int) -> bool:
+        return all(saved.startswith(memory) for saved, memory in self._whole)
 
     def of_read(self, node: Node, rows: Rows) -> Unchanged | None:
         return self._reads[node](rows) if node in self._reads else None
@@ -60,6 +69,13 @@ class Edits:
     def of_look_up(node: Node, keys: Any, found: list[Any]) -> Unchanged:
         get = node.args[0].__getitem__ if type(node.args[0]) is list else partial(node.function, node.args[0])
         return lambda start, stop: list(map(get, keys[start:stop])) == found[start:stop]
+
+
+def memory_of(columns: list[Dense]) -> list[Any]:
+    """The bytes that they lie in, as an array for each distinct block."""
+    storages = (each.data.untyped_storage() for each in columns)
+    distinct = {(each.data_ptr(), each.nbytes()): each for each in storages}
+    return [torch.empty(0, dtype=torch.uint8, device="cpu").set_(each).numpy() for each in distinct.values()]
 
 
 def _takes_from_dataset(node: Node) -> bool:

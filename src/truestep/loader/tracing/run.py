@@ -48,7 +48,7 @@ class Run:
         self._batches: dict[Node, Batch] = {self._program.row: Dense(torch.from_numpy(rows), "number")}
         self._pending: dict[Node, Callable[[], Batch]] = {}
         self._error: Exception | None = None
-        self._witnesses: list[Unchanged] = []
+        self._witnesses: list[Unchanged] = [runner.edits.of_whole] if runner.edits else []
         try:
             for node in self._program.reads:
                 if not (runner.edits and node in runner.edits.late):

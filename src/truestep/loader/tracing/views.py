@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from truestep.loader.images import ImageFiles
 from truestep.loader.sources.columns import Column, Dense, Rows, as_tensor
@@ -15,6 +16,7 @@ from truestep.loader.tracing.guards import MOST_MEMBERS
 from truestep.loader.tracing.idioms import LookUpEach
 from truestep.loader.tracing.stacking import form_of
 
+_MOST_PACKED = 16 << 20
 _LONGEST_TEXT = 32 << 20  # each character takes eight bytes
 
 
@@ -106,6 +108,17 @@ def _indexed(data: Any, index: Node, node: Node) -> Read | None:
     shape, strides = (tensor.shape[dim] - length + 1, *sample.shape), (tensor.stride(dim), *sample.stride())
     kind: Any = "array" if library.is_array(data) else "tensor"
     return Read(Dense(sample.as_strided(shape, strides), kind), node.place, at, end, length)
+
+
+def with_packed_windows(data: torch.Tensor) -> torch.Tensor:
+    """Sliding windows over a small array that is stored by columns are quicker to gather from a copy."""
+    if data.ndim < 3 or data.stride(0) != data.stride(1) or not data.numel() or data[0].is_contiguous():
+        return data
+    series = data.as_strided((len(data) + data.shape[1] - 1, *data.shape[2:]), data.stride()[1:])
+    if series.nbytes > _MOST_PACKED:
+        return data
+    series = series.contiguous()
+    return series.as_strided(data.shape, (series.stride(0), *series.stride()))
 
 
 def _text_window(table: dict[Any, Any], window: Node, node: Node) -> Read | None:
