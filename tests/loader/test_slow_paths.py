@@ -174,6 +174,18 @@ def test_off_the_fast_path_each_sample_still_has_its_own_draw():
     assert 60 < batch[..., 0].sum() < 140
 
 
+def test_persistent_workers_warn_of_a_stream_that_exceeds_its_length():
+    class Long(Stream):
+        def __len__(self):
+            return 3
+
+    loader = Loader(Long(), None, num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    len(loader)
+    with pytest.warns(UserWarning, match="was reported to be 3"):
+        list(loader)
+
+
 def test_persistent_workers_are_kept_until_the_transform_is_replaced():
     dataset = cifar(v1.ToTensor(), cls=Relabelled)
     loader = Loader(dataset, 24, num_workers=1, persistent_workers=True)

@@ -279,6 +279,7 @@ class Loader(DataLoader[_T_co]):
                 batched = self.batch_sampler is not None
                 plain.collate_fn = TransformThenCollate(options.transform, self._collate_fn, batched)
             self._between_epochs.workers = (plain, made_for) if self.persistent_workers else None
+        plain._IterableDataset_len_called = self._IterableDataset_len_called  # for torch's warning of excess
         return _finished(iter(plain), plan)
 
     def _rebuilt_as(self, plain: DataLoader[Any]) -> "Loader[_T_co]":

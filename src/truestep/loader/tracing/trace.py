@@ -221,7 +221,7 @@ class _Attempt:
         )
         for each in self.recorder.assumptions:
             if not each.about_form and not any(is_pil(node.example) for node in in_order([each.question])):
-                answers = []
+                answers: list[Any] = []
                 with suppress(Exception):  # it belongs to that sample's batch
                     answers += (each.question.evaluate({self.recorder.row: row}) for row in rows)
                 if not each.holds(answers):
