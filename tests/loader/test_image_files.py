@@ -297,6 +297,19 @@ def test_damaged_jpegs_give_pils_pixels_or_an_error_as_pil_does(tmp_path):
     assert len(outcomes) == 2
 
 
+class Preset:
+    def __init__(self):
+        self.transforms = CENTRE
+
+    def __call__(self, image):
+        return self.transforms(image)
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_class_that_wraps_the_transform_is_followed(mixed, cache):
+    assert_fast_and_like_dataloader(ImageFolder(mixed, Preset()), cache=cache)
+
+
 class Photos(Dataset):
     def __init__(self, root, transform):
         self.paths, self.transform = sorted(root.glob("*/*")), transform

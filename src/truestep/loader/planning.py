@@ -18,7 +18,7 @@ from truestep.loader.sources.source import Source, source_of
 from truestep.loader.sources.state import mentions, only_seeds, seeds_torch, share_state
 from truestep.loader.sources.table import Table, stock_table
 from truestep.loader.tracing.trace import Tracer
-from truestep.loader.transforms.steps import name_of
+from truestep.loader.transforms.steps import name_of, stock_name
 
 
 def loader_obstacles(loader: DataLoader[Any], collate_fn: Any) -> list[str]:
@@ -142,7 +142,10 @@ def _followed(
 
 
 def _cached_views(plan: Plan, loader: DataLoader[Any], source: Source, memory: Memory) -> list[Part]:
-    """Traced parts, with their files decoded, if each makes several batched views of one image."""
+    """Traced parts, with their files decoded, if each makes several batched views of one image.
+
+    One view will do for a stock dataset whose whole transform is the user's own.
+    """
     parts, keys = [], leaf_keys(loader.dataset, plan.key)
     for at, leaf in enumerate(source.leaves):
         try:
@@ -150,7 +153,9 @@ def _cached_views(plan: Plan, loader: DataLoader[Any], source: Source, memory: M
         except Unsupported:
             return []
         viewed = [id(each.column) for each in parts[-1].fields if each.steps or each.images]
-        if len(viewed) < 2 or len(set(viewed)) > 1 or any(parts[-1].slow_steps()):
+        table = _stock_or_none(leaf)
+        followed = viewed and parts[-1].trace and table and stock_name(table.transform) is None
+        if not (len(viewed) > 1 or followed) or len(set(viewed)) > 1 or any(parts[-1].slow_steps()):
             return []
     for at, part in enumerate(parts):
         for place, each in enumerate(part.fields):
