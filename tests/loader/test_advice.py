@@ -2,6 +2,7 @@
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torchvision import datasets
 from torchvision import transforms as v1
 
 from tests.loader.helpers import cifar
@@ -29,15 +30,18 @@ def test_a_recognised_dataset_is_fast_as_it_is():
     assert Loader(dataset).explain().startswith("Fast path:")
 
 
-def test_steps_with_no_batched_form_are_named_and_are_an_obstacle_only_with_workers():
-    dataset = cifar(v1.Compose([v1.AugMix(), v1.ToTensor()]))
-    alone, shared = advise(DataLoader(dataset)), advise(DataLoader(dataset, num_workers=1))
-    assert (alone.source_is_fast, alone.per_sample_transforms, alone.obstacles) == (
-        True,
-        ("AugMix",),
-        (),
-    )
-    assert "AugMix" in shared.obstacles[0]
+def test_steps_with_no_batched_form_are_named():
+    advice = advise(DataLoader(cifar(v1.Compose([v1.AugMix(), v1.ToTensor()])), num_workers=1))
+    assert (advice.source_is_fast, advice.per_sample_transforms, advice.obstacles) == (True, ("AugMix",), ())
+
+
+def test_image_files_are_not_taken_for_samples_in_memory(tmp_path):
+    """The profiler would predict that their decoding goes away."""
+    (tmp_path / "cats").mkdir()
+    (tmp_path / "cats" / "unread.jpg").touch()
+    advice = advise(DataLoader(datasets.ImageFolder(tmp_path, v1.ToTensor())))
+    obstacles = ("ImageFolder decodes a file for each sample",)
+    assert advice == Advice(False, True, ("ToTensor",), (), obstacles, True)
 
 
 def test_a_dataset_of_the_users_own_is_cacheable_and_is_not_read():

@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from truestep.loader.frameworks import Carrier
+from truestep.loader.images import ImageFiles
 from truestep.loader.plan import Field, Part
 from truestep.loader.planning import loader_obstacles
 from truestep.loader.sources.columns import Unsupported
@@ -17,14 +18,14 @@ from truestep.loader.transforms.steps import name_of, steps_of
 
 @dataclass(frozen=True)
 class Advice:
-    # The dataset would take the fast path as it is. The loader's arguments may still keep it off.
+    # Its samples are in memory, where Loader reads them as they are. Files would still need decoding.
     source_is_fast: bool
     # It is map-style, so cache=True could bring it on if its samples are constant.
     cacheable: bool
     # The names of the dataset's transforms, and of those among them that would stay per sample.
     transforms: tuple[str, ...]
     per_sample_transforms: tuple[str, ...]
-    # What would send it through torch's DataLoader: the dataset's class, a collate_fn, and so on.
+    # What may leave work to be done for each sample: the dataset's class, a collate_fn, and so on.
     obstacles: tuple[str, ...]
     default_collate: bool
 
@@ -45,13 +46,14 @@ def _advise(loader: DataLoader[Any]) -> Advice:
     map_style = fast = not isinstance(loader.dataset, IterableDataset)
     leaves = leaves_of(loader.dataset)
     steps: list[tuple[Any, str | None]] = []
-    needs_workers = False
     for leaf in leaves:
         fields: list[Field] = []
         try:
             if map_style:
-                part = Part.of(stock_table(leaf, labels=False), None)
-                fields, needs_workers = part.fields, needs_workers or part.needs_workers
+                table = stock_table(leaf, labels=False)
+                if isinstance(table.columns[0], ImageFiles):
+                    raise Unsupported(f"{table.name} decodes a file for each sample")
+                fields = Part.of(table, None).fields
         except (Unsupported, ValueError) as error:
             fast = False
             found.append(str(error))
@@ -59,8 +61,6 @@ def _advise(loader: DataLoader[Any]) -> Advice:
         if not fields and callable(transform := getattr(leaf, "transform", None)):
             steps += zip(steps_of(transform), obstacles(steps_of(transform), None), strict=True)
     slow = tuple(dict.fromkeys(name_of(step) for step, why in steps if why))
-    if fast and needs_workers and loader.num_workers:
-        found.append(f"with num_workers={loader.num_workers}, workers would go on running {', '.join(slow)}")
     return Advice(
         source_is_fast=fast,
         cacheable=map_style and all(hasattr(leaf, "__len__") for leaf in leaves),
