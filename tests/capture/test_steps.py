@@ -276,6 +276,26 @@ SCRIPTS = {
         """,
         {"train": 300},
     ),
+    "Loader tries transforms out, and fills a cache": (
+        """
+        import truestep
+        from torchvision import transforms as T
+        class Pictures(Dataset):
+            images, flip, pool = torch.rand(40, 3, 8, 8), T.RandomHorizontalFlip(), nn.AvgPool2d(2)
+            def __len__(self):
+                return 40
+            def __getitem__(self, at):
+                return self.flip(self.images[at])
+        class Pooled(Pictures):
+            def __getitem__(self, at):
+                return self.pool(self.images[at])
+        loaders = [truestep.Loader(Pictures(), 4), truestep.Loader(Pooled(), 4, cache=True)]
+        loaders[0].explain()
+        for batch in loaders[0]:  # train
+            learn(x, y)
+        """,
+        {"train": 10},
+    ),
 }
 
 

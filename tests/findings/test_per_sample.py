@@ -157,6 +157,30 @@ def test_random_work_of_the_users_own_is_never_just_cached(tmp_path):
     recorded = record(tmp_path, PICTURES.format(more=more, transform="None") + LOOP)
     finding = only(recorded.report, "per-sample-transform")
     assert "First take the random work" in finding.fix and is_sketch(finding)
+    assert "only the word `DataLoader` may be enough" in finding.fix
+
+
+@pytest.mark.filterwarnings("ignore:truestep.Loader")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_that_batches_part_of_a_method_is_not_said_to_fetch_one_by_one(tmp_path, workers):
+    more = "image = (image + torch.randn_like(image)).roll(1, 1).roll(1, 2)"
+    body = PICTURES.format(more=more, transform="T.Pad(2)").replace("DataLoader", "truestep.Loader")
+    body = body.replace("shuffle=True", f"num_workers={workers}, persistent_workers={workers > 0}")
+    recorded = record(tmp_path, f"import truestep{body}{LOOP.replace('range(3)', 'range(12)')}")
+    assert recorded.variables["loader"].explain().startswith("Fast path, with per-sample steps")
+    assert recorded.report.loops[0].share["input"] > 0.2
+    assert not [finding for finding in recorded.report.findings if finding.id.startswith("per-sample")]
+    assert "Work." not in repr(recorded.report) and "Rest" not in repr(recorded.report)
+
+
+@pytest.mark.filterwarnings("ignore:truestep.Loader")
+def test_a_loader_that_is_off_its_fast_path_is_told_what_brings_it_on(tmp_path):
+    data = RECORDS.replace("        return {name", "        self.last = at\n        return {name")
+    recorded = record(tmp_path, f"import truestep{data}loader = truestep.Loader(data, 256){LOOP}", WIDE)
+    assert recorded.variables["loader"].explain().startswith("Through torch's DataLoader")
+    fix = only(recorded.report, "per-sample-loading").fix
+    assert fix.startswith("Make the loader like this") and "may be enough" not in fix
+    suggested_loader(recorded, "per-sample-loading")
 
 
 def test_a_transform_that_loader_cannot_batch_is_not_offered_to_it(tmp_path):

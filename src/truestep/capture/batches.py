@@ -51,6 +51,7 @@ class Batches:
     ) -> None:
         self.fetching: Iteration | None = None
         self.relaying: Iteration | None = None
+        self.planning = False  # truestep.Loader is trying samples out, or filling its cache
         self.iterations: dict[int, Iteration] = {}  # by the id of the iterator
         self._places = places
         self._steps = steps

@@ -41,6 +41,8 @@ def part_of(frame: FrameType | None, base: FrameType | None) -> tuple[PartKind, 
             part = ("dataset", "indexing the dataset")
         elif module == "torch.utils.data._utils.pin_memory":
             return "loader", "pinning memory"
+        elif part[0] == "dataset" and module.startswith("truestep.loader."):
+            part = ("dataset", "the loader's own steps")
         elif part[0] != "dataset" or module == "torch.nn.modules.module":
             continue
         elif function in ("__call__", "forward"):

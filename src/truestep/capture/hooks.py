@@ -147,7 +147,12 @@ class Hooks:
             else quiet == cruise.evaluating and perf_counter_ns() < cruise.calm_until
         ):
             step.worked = True
-        elif not (self._batches.fetching or self._steps.compiling or _is_capturing_a_graph()):
+        elif not (
+            self._batches.fetching
+            or self._batches.planning
+            or self._steps.compiling
+            or _is_capturing_a_graph()
+        ):
             self._adopt(kind != "model")
             self._guard(self._work, kind, frame, subject, quiet, holder)
 

@@ -92,6 +92,26 @@ class LoaderHooks:
         if iterates_itself:
             self._patch(kind, "__next__", watched_next(kind.__next__))
 
+    def watch_loader(self, kind: Any) -> None:
+        """truestep.Loader reads samples as it plans. The transforms that they call are no model's steps."""
+        self.watch(kind)
+        guard, batches, original = self._guard, self._batches, kind._plan
+
+        @functools.wraps(original)
+        def plan(loader: object) -> Any:
+            outermost = not batches.planning
+            try:
+                guard(setattr, batches, "planning", True)
+                return original(loader)
+            except BaseException as error:
+                leave_out_this_frame(error)
+                raise
+            finally:
+                if outermost:
+                    batches.planning = False
+
+        self._patch(kind, "_plan", plan)
+
     def _relayed_next(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         guard, batches, cruise = self._guard, self._batches, self._cruise
 

@@ -321,7 +321,7 @@ class Session:
 
     def _watch_loader(self) -> None:
         if self._watch and self._thread is not None:
-            self._call(self._watch.loaders.watch, sys.modules["truestep.loader"].Loader)
+            self._call(self._watch.loaders.watch_loader, sys.modules["truestep.loader"].Loader)
 
     def _is_the_scripts(self, error: Exception) -> bool:
         """A handler that was set before the recording may raise in the middle of our code."""

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from truestep.loader.frameworks import Carrier
 from truestep.loader.images import ImageFiles
+from truestep.loader.loader import Loader
 from truestep.loader.plan import Field, Part
 from truestep.loader.planning import loader_obstacles
 from truestep.loader.sources.columns import Unsupported
@@ -25,7 +26,7 @@ class Advice:
     # The names of the dataset's transforms, and of those among them that would stay per sample.
     transforms: tuple[str, ...]
     per_sample_transforms: tuple[str, ...]
-    # What may leave work to be done for each sample: the dataset's class, a collate_fn, and so on.
+    # What may keep it off the fast path, such as the dataset's class. For a Loader, what does.
     obstacles: tuple[str, ...]
     default_collate: bool
 
@@ -60,6 +61,8 @@ def _advise(loader: DataLoader[Any]) -> Advice:
         steps += [pair for field in fields for pair in zip(field.steps, field.obstacles, strict=True)]
         if not fields and callable(transform := getattr(leaf, "transform", None)):
             steps += zip(steps_of(transform), obstacles(steps_of(transform), None), strict=True)
+    if isinstance(loader, Loader):
+        found = loader._between_epochs.obstacles
     slow = tuple(dict.fromkeys(name_of(step) for step, why in steps if why))
     return Advice(
         source_is_fast=fast,

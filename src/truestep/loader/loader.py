@@ -39,6 +39,7 @@ class _State:
         self.memory = Memory(cache or Cache())
         self.warned = warned
         self.residents = devices.Residents()
+        self.obstacles: list[str] = []  # in the latest plan
         self.epochs = 0
         self.costs: workers.Costs | None = None
         # With persistent workers: the seed of the first epoch, and their loader with what it was made for.
@@ -208,7 +209,9 @@ class Loader(DataLoader[_T_co]):
         )
 
     def _plan(self) -> Plan:
-        return make_plan(self, self._collate_fn, self._options(), self._between_epochs.memory)
+        plan = make_plan(self, self._collate_fn, self._options(), self._between_epochs.memory)
+        self._between_epochs.obstacles = plan.obstacles
+        return plan
 
     def _warn(self, plan: Plan) -> None:
         message = explanation.warning(plan)

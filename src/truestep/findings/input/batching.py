@@ -40,7 +40,7 @@ def batching_of(fetching: Fetching) -> Batching | None:
     alone = len({(each.dataset, each.workers) for each in fetching.account.record.feeds}) == 1
     if not (facts.cacheable and facts.default_collate and alone and fetching.size > 1 and fetching.pieces):
         return None
-    if feed.loader != "DataLoader" and not (feed.loader == "Loader" and own and not facts.source_is_fast):
+    if feed.loader != "DataLoader" and not (feed.loader == "Loader" and own and facts.obstacles):
         return None
     # Its own work on a batch is not the dataset's, and it may have a cache already.
     if feed.loader == "Loader":
@@ -87,9 +87,17 @@ def batching_of(fetching: Fetching) -> Batching | None:
         + ("" if is_steady(fetching) else " A sample that differs between readings would be frozen.")
         + note
     )
+    text += _may_need_nothing(fetching) * bool(method)
     if named := [line.frame for line in own if line.frame in fetching.evidence.named]:
         text += f" It also does away with {line_list(named)}, whose gain is given apart."
     return _batching(fetching, text, staying, cache="True")
+
+
+def _may_need_nothing(fetching: Fetching) -> str:
+    """Whether Loader can follow a method shows only on samples, and a recording reads none of its own."""
+    if fetching.feed.loader == "Loader":
+        return ""
+    return " Changing only the word `DataLoader` may be enough: Loader warns of what it cannot batch."
 
 
 def _getitem(dataset: ast.ClassDef) -> ast.FunctionDef | None:
@@ -142,6 +150,7 @@ def _by_hand(fetching: Fetching, random: list[Line], method: ast.FunctionDef | N
     text = (
         f"First take the random work ({moved}) out of the dataset, so that its samples never change and can "
         "be cached. Pass torchvision's transforms as `transform=`, and do the rest on the whole batch."
+        + _may_need_nothing(fetching)
     )
     before = [
         "def new__augment(batch):",
@@ -166,7 +175,8 @@ def _batching(
         )
     doubtful = "cache" in changes and not is_steady(fetching)
     call = made.code("truestep.Loader", **dict.fromkeys(WORKER_OPTIONS) | changes)
-    fix = made.fix(f"Use `truestep.Loader`, {made.place}. {text}", *(before or []), call)
+    lead = "Make the loader like this" if fetching.feed.loader == "Loader" else "Use `truestep.Loader`"
+    fix = made.fix(f"{lead}, {made.place}. {text}", *(before or []), call)
     found = partial(Batching, fix, made.frame, doubtful)
 
     named = {
