@@ -8,9 +8,17 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchvision import transforms as v1
 
-from tests.loader.helpers import assert_like_dataloader, assert_same, cifar, no_warning, pictures
+from tests.loader.helpers import (
+    assert_fast_and_like_dataloader,
+    assert_like_dataloader,
+    assert_same,
+    cifar,
+    no_warning,
+    pictures,
+)
 from tests.loader.own import COUNT, as_torchvision_does, own
 from truestep import Loader
+from truestep.loader.tracing import library
 
 pytestmark = pytest.mark.usefixtures("small_batches_too")
 
@@ -193,3 +201,12 @@ def test_a_function_that_torchvisions_transforms_use_may_be_replaced(monkeypatch
     monkeypatch.setattr(v1.functional, "to_tensor", lambda image: 1 - plain(image))
     with pytest.warns(UserWarning, match="to_tensor has been replaced"):
         assert_like_dataloader(make())
+
+
+def test_a_function_is_followed_again_once_its_replacement_is_gone(monkeypatch):
+    library._functions.cache_clear()
+    plain = v1.functional.to_tensor
+    with monkeypatch.context() as patches:
+        patches.setattr(v1.functional, "to_tensor", lambda image: 1 - plain(image))
+        assert_fast_and_like_dataloader(own(lambda self, i: torch.abs(self.images[i])))
+    assert_fast_and_like_dataloader(own(lambda self, i: v1.functional.to_tensor(self.pixels[i])))

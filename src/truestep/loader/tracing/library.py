@@ -66,6 +66,7 @@ _MEMBERS: list[tuple[Any, str]] = [
     (torch.Size, "numel"),
     (torch.device, "type index"),
 ]
+_LIBRARIES = ("torch", "torchvision", "numpy", "PIL")
 _PIL = "convert resize crop transpose rotate copy"
 _PANDAS = (
     "iloc loc iat at values array to_numpy tolist to_list to_dict astype drop get item index columns "
@@ -103,8 +104,15 @@ def is_data(value: Any) -> bool:
 
 
 def category_of_function(function: Any) -> Category | None:
-    found = _functions("PIL.Image" in sys.modules, "torchvision" in sys.modules).get(id(function))
-    return found and found[1]
+    """None for a patch that has been put in a library's function's place."""
+    if function is Path or function is torch.device:
+        return "other"
+    home = str(getattr(function, "__globals__", {"__name__": "torch"})["__name__"]).partition(".")[0]
+    if callable(function) and (home in _LIBRARIES or home in sys.stdlib_module_names):
+        for namespace, name, category in _functions("PIL.Image" in sys.modules, "torchvision" in sys.modules):
+            if namespace.get(name) is function:
+                return category
+    return None
 
 
 def category_of_member(owner: Any, name: str) -> Category | None:
@@ -182,7 +190,8 @@ def as_transform(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 @cache
-def _functions(with_pil: bool, with_torchvision: bool) -> dict[int, tuple[Any, Category]]:
+def _functions(with_pil: bool, with_torchvision: bool) -> list[tuple[dict[str, Any], str, Category]]:
+    """Where each is found, and not the function itself: a patch may come and go."""
     comparisons = "neg pos invert abs eq ne lt le gt ge"
     in_place = " ".join(f"i{name.rstrip('_')}" for name in _OPERATORS.split())
     groups: list[tuple[Any, Category, str]] = [
@@ -204,16 +213,8 @@ def _functions(with_pil: bool, with_torchvision: bool) -> dict[int, tuple[Any, C
     if with_torchvision:
         groups.append((sys.modules.get("torchvision.utils"), "cast", "_Image_fromarray"))
         groups.append((sys.modules.get("torchvision.transforms.functional"), "other", _VISION))
-    found: dict[int, tuple[Any, Category]] = {
-        id(Path): (Path, "other"),
-        id(torch.device): (torch.device, "other"),
-    }
-    for module, category, names in groups:
-        for name in names.split():
-            function = getattr(module, "__dict__", {}).get(name)
-            home = str(getattr(function, "__globals__", {"__name__": "torch"})["__name__"]).partition(".")[0]
-            if callable(function) and (
-                home in ("torch", "torchvision", "numpy", "PIL") or home in sys.stdlib_module_names
-            ):
-                found[id(function)] = function, category
-    return found
+    return [
+        (getattr(module, "__dict__", {}), name, category)
+        for module, category, names in reversed(groups)
+        for name in names.split()
+    ]
