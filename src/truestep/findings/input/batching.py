@@ -140,7 +140,7 @@ def _from_columns(fetching: Fetching, columns: list[Column]) -> Batching:
             "Move the work out of `__getitem__`: `transform=` still draws for each sample, and "
             "`batch_transform=` takes the whole batch."
         )
-    return _batching(fetching, text, set(), before, **changes)
+    return _batching(fetching, text + _may_need_nothing(fetching), set(), before, **changes)
 
 
 def _by_hand(fetching: Fetching, random: list[Line], method: ast.FunctionDef | None) -> Batching | None:
