@@ -210,3 +210,14 @@ def test_a_function_is_followed_again_once_its_replacement_is_gone(monkeypatch):
         patches.setattr(v1.functional, "to_tensor", lambda image: 1 - plain(image))
         assert_fast_and_like_dataloader(own(lambda self, i: torch.abs(self.images[i])))
     assert_fast_and_like_dataloader(own(lambda self, i: v1.functional.to_tensor(self.pixels[i])))
+
+
+@pytest.mark.parametrize("before", [{}, {"later": None}, {"later": []}, {"later": [0]}], ids=str)
+def test_a_dataset_may_be_made_ready_after_its_loader(before):
+    dataset = own(lambda self, i: self.table[self.later[i]], **before)
+    with no_warning():
+        loader = Loader(dataset, 5)
+        dataset.later = dataset.later if before.get("later") is not None else []
+        dataset.later[:] = dataset.order.tolist()
+        assert_same(list(loader), list(DataLoader(dataset, 5)))
+    assert loader.explain().startswith("Fast path:")

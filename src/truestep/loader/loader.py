@@ -140,7 +140,10 @@ class Loader(DataLoader[_T_co]):
             pin_memory_device=pin_memory_device,
             **newer,
         )
-        self._warn(self._plan())
+        plan = self._plan()
+        # Many datasets are made ready only as each epoch begins.
+        if not any(tracer.raised for tracer in self._between_epochs.memory.tracers.values()):
+            self._warn(plan)
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:

@@ -11,7 +11,11 @@ from truestep.loader.sources.columns import snapshot
 class Stop(Exception):
     """The method does something that cannot be followed. The message says what."""
 
-    place: str | None = None
+    def __init__(self, *why: str, raised: bool = False) -> None:
+        """With `raised`, the method itself may fail just now, as it does before its data is prepared."""
+        super().__init__(*why)
+        self.place: str | None = None
+        self.raised = raised
 
 
 class Deviation(Exception):

@@ -63,10 +63,10 @@ class Interpreter:
         try:
             frame = Frame(self, function, args, kwargs)
             returned = frame.run(frame.body)
-        except Stop:
+        except Stop as stop:
             if "site-packages" in function.__code__.co_filename or function.__module__ in ("random", "copy"):
                 recorder.place = here[0]
-                raise Stop(f"it calls {function.__qualname__}") from None
+                raise Stop(f"it calls {function.__qualname__}", raised=stop.raised) from None
             raise
         finally:
             self._depth -= 1
@@ -112,7 +112,7 @@ class Frame:
             stop.place = stop.place or self._recorder.place
             raise
         except Exception as error:  # the method itself will raise this, or handle it
-            stopped = Stop(f"following it raised {type(error).__name__}: {error}")
+            stopped = Stop(f"following it raised {type(error).__name__}: {error}", raised=True)
             stopped.place = self._recorder.place
             raise stopped from None
 

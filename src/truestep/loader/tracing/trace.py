@@ -52,6 +52,7 @@ class Tracer:
         self._made_for: tuple[Any, ...] = ()
         self._guards = Guards()
         self._outcome: Trace | str | None = None
+        self.raised = False  # the last attempt met an error, which the next may not
 
     def __reduce__(self) -> Any:
         return Tracer, ()
@@ -78,14 +79,16 @@ class Tracer:
     def _trace(self, dataset: Any, key: Any, transform: Any) -> Trace | str:
         while True:
             attempt = _Attempt(dataset, key, self._varying)
-            self._guards = attempt.recorder.guards
+            self._guards, self.raised = attempt.recorder.guards, False
             try:
                 return attempt.trace(transform)
             except Deviation as deviation:
                 self._varying.add(deviation.args[0].key)
             except Stop as stop:
+                self.raised = stop.raised
                 return _sentence(dataset, stop)
             except Exception as error:  # DataLoader will raise it in its turn, if the fault is the dataset's
+                self.raised, self._guards.complete = True, False
                 return _sentence(dataset, Stop(f"checking it raised {type(error).__name__}: {error}"))
 
 
@@ -104,6 +107,7 @@ class _Attempt:
             while not isinstance(outcome := _advance(frame, statements), Returned):
                 done += 1
         except Stop as stop:
+            self.recorder.guards.complete &= not stop.raised
             if transform is None and any(node.is_step for node in self.recorder.nodes):
                 again = _Attempt(self._dataset, self._key, self._varying)
                 if partly := again._up_to(done, stop):
