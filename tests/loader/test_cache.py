@@ -1,7 +1,10 @@
 """cache=True brings a dataset of the user's own onto the fast path, or says why it cannot."""
 
+import copy
+import pickle
 import random
 from collections import Counter, OrderedDict, namedtuple
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -21,6 +24,7 @@ from tests.loader.helpers import (
     no_warning,
     pictures,
 )
+from tests.loader.own import own
 from truestep import Loader
 
 Pair = namedtuple("Pair", ["left", "right"])
@@ -261,6 +265,56 @@ def test_a_dataset_too_large_for_memory_is_refused_after_a_few_reads(count):
     with pytest.raises(ValueError, match=r"too large for cache=True.*GB of memory"):
         Loader(dataset, 4, cache=True)
     assert dataset.reads.total() <= 16
+
+
+class Squares(Dataset):
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, at):
+        return torch.tensor(at) ** 2
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+def test_a_loader_with_a_cache_can_be_copied(duplicate):
+    loader = duplicate(Loader(Squares(), 4, cache=True))
+    assert "(cached)" in loader.explain()
+    assert_same(list(loader), list(DataLoader(Squares(), 4)))
+
+
+config = ModuleType("config")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "self.frame['b'] = 7",
+        "self.frame.loc[3, 'b'] = 70",
+        "self.mixed.loc[3, 'name'] = 'other'",
+        "for row in self.rows: row['label'] += 1",
+        "for row in self.rows: row['weight'] += 1",
+        "self.classes.numpy()[3] += 1",
+        "config.shift += 1",
+    ],
+)
+def test_the_cache_is_read_again_after_a_change_however_it_is_made(change):
+    def read(self, i):
+        row = self.rows[i]
+        return (
+            self.frame.b[i],
+            self.mixed.name[i],
+            row["label"],
+            row["weight"],
+            self.classes[i] + config.shift,
+        )
+
+    config.shift = 0
+    dataset = own(read, rows=[{"label": 0, "weight": torch.zeros(())} for _ in range(300)])
+    loader = Loader(dataset, 5, cache=True)
+    tables = [loader._plan().parts[0].table.columns for _ in range(2)]
+    assert tables[0] is tables[1]
+    exec(change, {"self": dataset, "config": config})
+    assert_same(list(loader), list(DataLoader(dataset, 5)))
 
 
 def test_an_iterable_dataset_cannot_be_cached():

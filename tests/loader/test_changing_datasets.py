@@ -221,3 +221,10 @@ def test_a_dataset_may_be_made_ready_after_its_loader(before):
         dataset.later[:] = dataset.order.tolist()
         assert_same(list(loader), list(DataLoader(dataset, 5)))
     assert loader.explain().startswith("Fast path:")
+
+
+def test_an_edit_of_a_record_array_shows_in_the_next_batch():
+    dataset = own(lambda self, i: self.rows[i]["y"], rows=np.zeros(COUNT, [("x", "f4"), ("y", "i8")]))
+    for number, batch in enumerate(Loader(dataset, 5)):
+        assert batch.tolist() == [number] * 5
+        dataset.rows["y"] += 1

@@ -3,6 +3,7 @@
 import io
 import pickle
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -367,6 +368,32 @@ def test_a_corrupt_file_is_named(tmp_path, damage, cache):
         list(DataLoader(ImageFolder(tmp_path, CENTRE), 4))
     with pytest.raises(OSError, match=r"class0.02\.jpg"):
         list(Loader(ImageFolder(tmp_path, CENTRE), 4, cache=cache))
+
+
+class Files(Dataset):
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, at):
+        return CENTRE(Image.open(self.paths[at]).convert("RGB")), 0
+
+
+@pytest.mark.parametrize("own_class", [False, True])
+def test_each_bad_file_costs_only_its_own_batch(tmp_path, own_class):
+    folder = ImageFolder(write(tmp_path, [(20, 20)] * 40, FORMATS[:1]), CENTRE)
+    paths = [path for path, _ in folder.samples]
+    for at, damage in {9: "truncated", 30: "html", 33: "truncated"}.items():
+        Path(paths[at]).write_bytes(damaged(damage))
+    batches, named = iter(Loader(Files(paths) if own_class else folder, 4)), {}
+    for number in range(10):
+        try:
+            assert len(next(batches)[0]) == 4
+        except OSError as error:
+            (named[number],) = (at for at, path in enumerate(paths) if path in str(error))
+    assert named == {2: 9, 7: 30, 8: 33} and next(batches, None) is None
 
 
 @pytest.mark.parametrize("damage", ["stray bytes", "trailer", "early end", "truncated"])

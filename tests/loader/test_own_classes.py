@@ -10,7 +10,14 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+)
 from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.transforms import functional as TF
@@ -543,3 +550,40 @@ def test_a_collate_fn_is_given_ragged_samples_of_the_types_that_it_would_get(cac
         )
     )
     assert assert_like_dataloader(dataset, collate_fn=padded, cache=cache).explain().startswith("Fast path")
+
+
+@pytest.mark.filterwarnings("ignore:truestep.Loader")
+def test_what_goes_by_the_order_in_memory_is_not_batched():
+    assert_like_dataloader(own(lambda self, i: self.pixels[i].T.ravel("K")))
+
+
+@pytest.mark.filterwarnings("ignore:truestep.Loader")
+@pytest.mark.parametrize("cache", [False, True])
+def test_parts_may_give_different_types_of_number(cache):
+    parts = [own(lambda self, i: self.labels[i]), own(lambda self, i: self.labels[i] / 3)]
+    assert_like_dataloader(ConcatDataset(parts), cache=cache)
+
+
+MASKS = (torch.rand(40, 1, 4, 4) < 0.5).float().repeat_interleave(8, 2).repeat_interleave(8, 3)
+
+
+@pytest.mark.filterwarnings("ignore:truestep.Loader")
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda self, i: F.interpolate(MASKS[i][None], size=50, mode="bilinear")[0].long(),
+        lambda self, i: (TF.resize(MASKS[i], [50, 50]) * 255).to(torch.uint8),
+        lambda self, i: (v1.Resize(50)(MASKS[i]) == 1).float(),
+        lambda self, i: F.interpolate(MASKS[i][None], size=50, mode="bilinear").floor(),
+    ],
+    ids=["cast", "scaled", "compared", "floor"],
+)
+def test_rounding_does_not_decide_a_whole_number(method):
+    assert_like_dataloader(own(method))
+
+
+def test_nearest_resizing_is_exact_and_so_stays_batched():
+    depths = MASKS / MASKS.flip(2)  # with infinities and NaNs
+    resize = v1.Resize(50, v1.InterpolationMode.NEAREST)
+    assert_fast_and_like_dataloader(own(lambda self, i: resize(MASKS[i]).long()))
+    assert_fast_and_like_dataloader(own(lambda self, i: resize(depths[i]).nan_to_num(nan=-1, posinf=7)))

@@ -9,10 +9,11 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler, TensorDataset
 from torchvision import transforms as v1
 
-from tests.loader.helpers import assert_same, cifar, epochs
+from tests.loader.helpers import assert_like_dataloader, assert_same, cifar, epochs
+from tests.loader.own import own
 from truestep import Loader
 from truestep.loader import feeds
 
@@ -211,5 +212,22 @@ def test_bad_input_is_refused_before_any_work(make, error, cause):
 def test_an_index_out_of_range_raises_at_its_own_batch(index):
     batches = iter(Loader(cifar(v1.ToTensor()), 2, sampler=[0, 1, 2, index], num_workers=1))
     assert next(batches)[1].tolist() == [0, 1]
-    with pytest.raises(IndexError, match="out of range"):
+    with pytest.raises(IndexError, match=r"out of (range|bounds)"):
         next(batches)
+
+
+@pytest.mark.filterwarnings("ignore:truestep.Loader")
+@pytest.mark.parametrize("cache", [False, True])
+def test_an_index_outside_the_length_means_what_the_dataset_makes_of_it(cache):
+    shorter = type("Shorter", (TensorDataset,), {"__len__": lambda self: 4})(torch.arange(9))
+    sampler = SubsetRandomSampler([0, 1, 2, 3, -1, 6])
+    for dataset in (shorter, own(lambda self, i: i * 2)):
+        assert_like_dataloader(dataset, cache=cache, batch_size=2, shuffle=False, sampler=sampler)
+
+
+@pytest.mark.parametrize("make", [lambda: cifar(v1.ToTensor()), large])
+def test_a_batch_taken_in_inference_mode_leaves_the_later_ones_fit_for_training(make):
+    batches = iter(Loader(make(), 8))
+    with torch.inference_mode():
+        next(batches)
+    assert not any(field.is_inference() for batch in batches for field in batch)

@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset, default_collate, get_worker_info
 from torchvision import transforms as v1
 
@@ -92,6 +93,27 @@ def test_code_that_could_tell_where_it_runs_stays_in_workers(cheap_work, collate
     assert uses_workers(assert_like_dataloader(ROWS, collate_fn=collate_fn, num_workers=1))
 
 
+def edit_in_place(samples):
+    for record in samples:
+        record["ids"].append(99)
+        record["weights"].mul_(2)
+    return default_collate(samples), [record.pop("label") for record in samples]
+
+
+def test_a_collate_fn_that_leaves_the_workers_still_cannot_change_the_dataset(cheap_work):
+    records = [{"ids": [at], "weights": torch.ones(2), "label": at} for at in range(40)]
+    dataset = own(lambda self, i: self.rows[i], rows=records)
+    loader = Loader(dataset, 5, collate_fn=edit_in_place, num_workers=1)
+    expected = epochs(DataLoader(dataset, 5, collate_fn=edit_in_place, num_workers=1), 3)
+    assert_same(epochs(loader, 3), expected)
+    assert not uses_workers(loader)
+
+
+def test_samples_of_the_users_own_types_stay_in_workers(cheap_work):
+    dataset = own(lambda self, i: self.features[i])
+    assert uses_workers(assert_like_dataloader(dataset, collate_fn=len, num_workers=1))
+
+
 def test_no_process_is_started_without_num_workers():
     assert set(Loader(ROWS, 4, collate_fn=lambda _: os.getpid())) == {os.getpid()}
 
@@ -107,6 +129,39 @@ def test_persistent_workers_last_until_the_dataset_changes_and_keep_dataloaders_
     orders = [[i * scale for i in order] for ((order,), _), scale in zip(plain, (1, 1, 3), strict=True)]
     assert [samples for samples, _ in seen] == orders
     assert seen[0][1] == seen[1][1] != seen[2][1]
+
+
+class Noise:
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __call__(self, image):
+        return image + self.generator.random()
+
+
+def noisy_at_the_end(self, i):
+    image = self.transform(Image.fromarray(self.pixels[i]))
+    return image + self.generator.random()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: own(as_torchvision_does, transform=v1.Compose([v1.ToTensor(), Noise()])),
+        lambda: own(noisy_at_the_end, transform=v1.ToTensor(), generator=random.Random(0)),
+    ],
+    ids=["in a transform", "in the method"],
+)
+def test_persistent_workers_go_on_with_a_generator_of_the_users_own(make):
+    def history(cls):
+        dataset, batches = make(), []
+        loader = cls(dataset, 20, num_workers=1, persistent_workers=True)
+        for dataset.epoch in range(3):
+            batches += loader
+        assert cls is DataLoader or uses_workers(loader)
+        return batches
+
+    assert_same(history(Loader), history(DataLoader))
 
 
 def test_an_error_in_a_worker_comes_at_its_own_batch():

@@ -3,9 +3,10 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch.autograd import profiler
 
 from truestep.loader.maker import Maker
@@ -62,20 +63,24 @@ class Schedule:
     def __init__(self, new_maker: Callable[[Any], Maker], order: Order, pace: Pace) -> None:
         """`new_maker` is given the first indices of a sampler of the user's, and otherwise None."""
         self._maker = new_maker(None) if order.known else new_maker
-        self._depth = pace.depth
+        self._depth, self._together = pace.depth, pace.batches > 1
         self._runs: Iterator[tuple[int, Run | OddBatch]] = enumerate(order.runs(pace.batches))
         self._started: deque[Callable[[], Iterator[Any]]] = deque()
 
     def next_run(self) -> Iterator[Any] | None:
+        with _for_any_use():
+            self._start_runs()
+        if not self._started:
+            return None
+        with _for_any_use() if self._together else nullcontext():
+            return self._started.popleft()()
+
+    def _start_runs(self) -> None:
         while len(self._started) <= self._depth and (found := next(self._runs, None)) is not None:
             number, run = found
             if not isinstance(self._maker, Maker):
                 self._maker = self._maker(run.keys)
-            try:
-                self._started.append(self._maker.start(run, number))
-            except IndexError as error:  # it belongs to a batch that has yet to be asked for
-                self._started.append(partial(_raise, error))
-        return self._started.popleft()() if self._started else None
+            self._started.append(self._maker.start(run, number))
 
     def close(self) -> None:
         if isinstance(self._maker, Maker):
@@ -84,5 +89,6 @@ class Schedule:
         self._started.clear()
 
 
-def _raise(error: Exception) -> Iterator[Any]:
-    raise error
+def _for_any_use() -> AbstractContextManager[Any]:
+    """Later batches may be wanted for training, although this one is wanted in inference mode."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()

@@ -228,13 +228,15 @@ class Loader(DataLoader[_T_co]):
             again = self._plan()
             alike = not again.obstacles and again.waits_for_the_loop == plan.waits_for_the_loop
             plan = again if alike else plan
+        if plan.shared and plan.collate_fn:
+            plan = replace(plan, collate_fn=partial(workers.collate_copies, plan.collate_fn))
         destination = Destination(plan.device, self.pin_memory, state.residents)
         return Maker(
             plan, seeding, pace, fetch=self._fetcher(plan), watch=self._watch(plan), destination=destination
         )
 
     def _fetcher(self, plan: Plan) -> Callable[[Any], Any]:
-        collate, transform = self._collate_fn, plan.options.transform
+        collate, transform = plan.collate_fn or self._collate_fn, plan.options.transform
         if transform is not None:
             collate = TransformThenCollate(transform, collate, True)
         return partial(_fetch, self.dataset, collate)
@@ -244,19 +246,19 @@ class Loader(DataLoader[_T_co]):
         return Watch(plan, self) if traced else None
 
     def _costs(self, plan: Plan) -> workers.Costs:
-        state, code = self._between_epochs, plan.own_code
-        made_for = plan.slow_steps, code
+        state, made_for = self._between_epochs, (plan.slow_steps, plan.own_code)
         if state.costs is None or state.costs.made_for != made_for:
-            unknown = any(part.trace and part.trace.rest for part in plan.parts)
-            state.costs = workers.Costs(made_for, code, movable=not (unknown or self.timeout))
+            state.costs = workers.Costs(made_for, plan, self.timeout)
         return state.costs
 
     def _through_workers(self, plan: Plan, costs: workers.Costs) -> Iterator[Any]:
         state = self._between_epochs
         # Persistent workers hold a copy of everything, so they are replaced when something has changed.
+        # New ones would start a counter or a generator of the user's over, so those are kept, as torch's are.
         used = self.dataset, plan.options.transform, self._collate_fn
-        made_for = (costs, type(plan.key), Snapshot(used)) if self.persistent_workers else None
-        if state.workers and state.workers[1] == made_for:
+        made_for = [costs, type(plan.key), Snapshot(used)] if self.persistent_workers else []
+        compared = slice(2 if costs.keeps_state else None)
+        if state.workers and state.workers[1][compared] == made_for[compared]:
             processes = state.workers[0]
         else:
             state.workers = None

@@ -1,7 +1,7 @@
 """Make runs of batches by a plan."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -67,6 +67,9 @@ class Maker:
         if run.batch_size < self._pace.fewest:
             return partial(self._one_by_one, run)
         started, generators = None, None
+        if len(run.indices) and not self._source.has(run.indices):
+            # Only the dataset knows what it makes of such an index.
+            return partial(self._apart if len(run.indices) > run.batch_size else self._by_the_dataset, run)
         if len(run.indices) and not (self._watch and self._watch.refuses(run)):
             rows, owners = self._source.locate(run.indices)
             generators = self._seeding.begin(number, rows)
@@ -127,11 +130,17 @@ class Maker:
     def _finish(self, run: Run, started: Started | None, generators: Generators | None) -> Iterator[Any]:
         if run.on_arrival:
             run.on_arrival()
+        run = run._replace(on_arrival=None)
         self._seeding.current = generators or self._seeding.current
         watch, size = self._watch, run.batch_size
         last_step = self._collated if self._collate_fn else _same
         if watch is None:
-            made = self._batches(started.fields(), size) if started else iter(())
+            try:
+                made = self._batches(started.fields(), size) if started else iter(())
+            except Exception:
+                if len(run.indices) <= size:
+                    raise
+                return self._apart(run)
             return map(last_step, made) if self._collate_fn else made
         ready, failure = None, None
         try:
@@ -140,6 +149,8 @@ class Maker:
         except Deviation as deviation:
             watch.note(deviation)
             failure = deviation.__cause__
+            if isinstance(failure, OSError) and len(run.indices) > size:
+                return self._apart(run)
 
         def batch(start: int) -> Any:
             if started and ready is not None:
@@ -147,16 +158,31 @@ class Maker:
                 if start == 0 or (watch.holds() and started.unchanged(start, start + size)):
                     return last_step(found)
             try:
-                with self._own_generators(int(run.indices[start])):
-                    return self._fetched(run.keys_from(self._as_key, start))
+                return self._fetched_from(run, start)
             except OSError as error:  # ours names the file
-                raise failure if isinstance(failure, OSError) else error from None
+                raise (
+                    failure if isinstance(failure, OSError) and str(error) in str(failure) else error
+                ) from None
 
         return map(batch, range(0, len(run.indices), size))  # unlike a generator, it goes on after an error
 
-    def _own_generators(self, index: int) -> AbstractContextManager[None]:
-        """Workers would not have drawn from the loop's."""
-        return self._seeding.globally(index) if self._for_workers else nullcontext()
+    def _apart(self, run: Run) -> Iterator[Any]:
+        """Make each batch alone, so that an error comes at its own and costs no other."""
+        if run.on_arrival:
+            run.on_arrival()
+        size = run.batch_size
+        runs = (Run(run.indices[start : start + size], size) for start in range(0, len(run.indices), size))
+        return map(lambda each: next(self.start(each, 0)()), runs)  # noqa: C417  (it goes on after an error)
+
+    def _by_the_dataset(self, run: Run) -> Iterator[Any]:
+        if run.on_arrival:
+            run.on_arrival()
+        return iter([self._fetched_from(run, 0)])
+
+    def _fetched_from(self, run: Run, start: int) -> Any:
+        """Workers would not have drawn from the loop's generators."""
+        with self._seeding.globally(int(run.indices[start])) if self._for_workers else nullcontext():
+            return self._fetched(run.keys_from(self._as_key, start))
 
     def _one_by_one(self, run: Run) -> Iterator[Any]:
         if run.on_arrival:

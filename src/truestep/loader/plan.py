@@ -110,6 +110,15 @@ class Part:
         return max(read, self.trace.program.sample_bytes if self.trace else 0)
 
     @property
+    def number_types(self) -> list[torch.dtype | None]:
+        """For each field that holds Python's numbers, what they are stored as."""
+        if self.trace:
+            forms = [self.trace.program.forms[node] for node in self.trace.program.outputs]
+        else:
+            forms = [each.column.form if isinstance(each.column, Dense) else None for each in self.fields]
+        return [form.dtype if form and form.kind == "number" else None for form in forms]
+
+    @property
     def needs_workers(self) -> bool:
         """Whether the fast path would do on one thread what may be too much for one. Labels are cheap."""
         return any(self.slow_steps()) if self.trace else any(self.fields[0].obstacles)

@@ -20,6 +20,8 @@ from truestep.loader.sources.table import Table, stock_table
 from truestep.loader.tracing.trace import Tracer
 from truestep.loader.transforms.steps import name_of, stock_name
 
+_FEW_PARTS, _PART_IN_GATHERED, _PART_IN_TRANSFORMED = 8, 3, 0.5
+
 
 def loader_obstacles(loader: DataLoader[Any], collate_fn: Any) -> list[str]:
     """What keeps a loader with these arguments off the fast path, whichever map-style dataset it has."""
@@ -72,10 +74,10 @@ def make_plan(loader: DataLoader[Any], collate_fn: Any, options: Options, memory
         else:
             plan.cache_would_help = not plan.obstacles
             keys = leaf_keys(loader.dataset, plan.key)
-            parts = [
-                _part(plan, loader, leaf, keys[at], memory.tracers.setdefault(at, Tracer()))
-                for at, leaf in enumerate(source.leaves)
-            ]
+            parts = []
+            for at, leaf in enumerate(source.leaves):
+                parts.append(_part(plan, loader, leaf, keys[at], memory.tracers.setdefault(at, Tracer())))
+                _check_count(plan, loader, parts[-1], len(source.leaves))
     except Unsupported as error:
         if options.cache:
             raise TypeError(f"cache=True cannot be used: {error}") from None
@@ -90,6 +92,15 @@ def make_plan(loader: DataLoader[Any], collate_fn: Any, options: Options, memory
         plan.shared = collates or any(part.needs_workers for part in parts)
         plan.obstacles += [*plan.slow_steps, hindrance] if plan.shared and hindrance else []
     return plan
+
+
+def _check_count(plan: Plan, loader: DataLoader[Any], part: Part, count: int) -> None:
+    """Each part of a ConcatDataset that is followed costs every batch about as much as a few samples do."""
+    if part.trace and count > _FEW_PARTS and not any(each.images for each in part.fields):
+        cost = _PART_IN_TRANSFORMED if part.batched_steps else _PART_IN_GATHERED
+        if count * cost > (getattr(loader.batch_sampler, "batch_size", None) or 0):
+            plan.cache_would_help = False
+            raise Unsupported(f"a batch takes too little from each of the ConcatDataset's {count} parts")
 
 
 def _worker_obstacle(loader: DataLoader[Any]) -> str | None:
@@ -207,6 +218,9 @@ def _obstacles_in_parts(plan: Plan, may_differ: bool) -> list[str]:
         return plan.slow_steps
     if any(other.table.layout != first.table.layout for other in others):
         return ["the parts of the ConcatDataset nest their fields in different ways"]
+    # DataLoader goes by each batch's first sample.
+    if any(len(set(types) - {None}) > 1 for types in zip(*(p.number_types for p in plan.parts), strict=True)):
+        return ["the parts of the ConcatDataset give different types of number for one field"]
     for at, (place, _) in enumerate(first.table.layout.places()):
         pipelines = [part.fields[at].pipeline for part in plan.parts if not part.trace]
         shapes = {pipeline.after.shape for pipeline in pipelines if pipeline}

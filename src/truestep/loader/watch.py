@@ -15,8 +15,7 @@ _CHANGED = "truestep.Loader reads the rest a sample at a time, since the dataset
 
 class Watch:
     def __init__(self, plan: Plan, loader: DataLoader[Any]) -> None:
-        assert plan.source
-        self._parts, self._size = [part for part in plan.parts if part.trace], plan.source.size
+        self._parts = [part for part in plan.parts if part.trace]
         self._guards = [part.trace.guards for part in self._parts if part.trace and plan.watched]
         self._changed = False
         self._key_types = key_types([0 if plan.key is None else plan.key])
@@ -27,7 +26,7 @@ class Watch:
         """Whether the indices are unlike those that the method was traced with."""
         if self._sees_keys and run.keys is not None and key_types(run.keys) != self._key_types:
             return True
-        return self._changed or bool(run.indices.min() < 0 or run.indices.max() >= self._size)
+        return self._changed
 
     def holds(self) -> bool:
         """False from the first change to anything that a trace took as fixed."""

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from truestep.loader.maker import Maker
 from truestep.loader.order import single_run
+from truestep.loader.plan import Plan
+from truestep.loader.sources.columns import is_plain, snapshot
 from truestep.loader.sources.randomness import Generators
 from truestep.loader.sources.state import Snapshot, mentions
 
@@ -36,10 +38,16 @@ class Mean:
 class Costs:
     """What a batch costs the loop each way. `made_for` is whatever the figures depend on."""
 
-    def __init__(self, made_for: Any, own_code: list[Any], movable: bool) -> None:
-        self.made_for, self.own_code = made_for, own_code
+    def __init__(self, made_for: Any, plan: Plan, timeout: float) -> None:
+        self.made_for, self.own_code = made_for, plan.own_code
+        traces = [part.trace for part in plan.parts if part.trace]
+        self.followed = not any(trace.rest for trace in traces)  # to the end of each __getitem__
+        copyable = all(is_plain(node.example) for trace in traces for node in trace.program.outputs)
         # Only code that would do just the same in the loop's process may move there.
-        self.movable = movable and not mentions(own_code, _KNOWS_ITS_PROCESS)
+        self.movable = (
+            self.followed and copyable and not timeout and not mentions(self.own_code, _KNOWS_ITS_PROCESS)
+        )
+        self.keeps_state = False  # in workers, as a counter or a generator of its own does
         self.waiting_for_workers, self.work_in_workers, self.work_here = Mean(), Mean(), Mean()
 
     @property
@@ -76,27 +84,41 @@ class Tickets:
         return Ticket(self.seed, self.epoch, number, keys)
 
 
+class Marks(NamedTuple):
+    drew: bool = False
+    kept_state: bool = False
+
+
+def _watch(code: Any) -> Callable[[], Marks]:
+    generators, before = Generators(code), Snapshot(code)
+    states, shared = generators.states(), Generators().states()
+
+    def marks() -> Marks:
+        used = generators.used_since(states)
+        return Marks(bool(used), any(name not in shared for name in used) or Snapshot(code) != before)
+
+    return marks
+
+
 class Work:
-    """Stands for the dataset. With each batch go its time, and whether the user's code left no mark."""
+    """Stands for the dataset. With each batch go its time, and the marks that the user's code has left."""
 
     def __init__(self, loader: DataLoader[Any], new_maker: Callable[[int, int], Maker], costs: Costs) -> None:
         self._dataset, self._initialise = loader.dataset, loader.worker_init_fn
         self._new_maker, self._costs = new_maker, costs
         self._maker: tuple[int, Maker] | None = None
-        self._unmarked: Callable[[], bool] = lambda: False
+        self._persistent = loader.persistent_workers
+        self._marks: Callable[[], Marks] = Marks
         self._made = 0
 
     def begin(self, worker: int) -> None:
         object.__setattr__(get_worker_info(), "dataset", self._dataset)
         if self._initialise:
             self._initialise(worker)
-        if self._costs.movable:
-            code = self._costs.own_code
-            generators, before = Generators(code), Snapshot(code)
-            states = generators.states()
-            self._unmarked = lambda: not generators.used_since(states) and Snapshot(code) == before
+        if self._costs.movable or self._persistent:
+            self._marks = _watch([self._costs.own_code, None if self._costs.followed else self._dataset])
 
-    def __getitems__(self, ticket: Ticket) -> tuple[Any, float, bool]:
+    def __getitems__(self, ticket: Ticket) -> tuple[Any, float, Marks]:
         if self._maker is None or self._maker[0] != ticket.epoch:
             if self._maker:
                 self._maker[1].close()
@@ -108,7 +130,7 @@ class Work:
         batch = next(self._maker[1].start(single_run(ticket.keys), ticket.number)())
         seconds, self._made = perf_counter() - began, self._made + 1
         looks = self._made & (self._made - 1) == 0  # ever more rarely
-        return batch, seconds, not looks or self._unmarked()
+        return batch, seconds, self._marks() if looks else Marks()
 
 
 class Workers:
@@ -164,11 +186,12 @@ class Received:
     def __next__(self) -> Any:
         costs, began = self._costs, perf_counter()
         try:
-            batch, seconds, unmarked = next(self._batches)
+            batch, seconds, marks = next(self._batches)
         except StopIteration:  # the workers have been stopped, which takes time too
             costs.waiting_for_workers.add(perf_counter() - began, 0)
             raise
-        costs.movable &= unmarked
+        costs.movable &= not any(marks)
+        costs.keeps_state |= marks.kept_state
         if self._counts:
             costs.waiting_for_workers.add(perf_counter() - began)
             costs.work_in_workers.add(seconds)
@@ -188,6 +211,11 @@ def timed(next_run: Callable[[], Iterator[Any] | None], costs: Costs) -> Callabl
         return iter(made)
 
     return timed_run
+
+
+def collate_copies(collate_fn: Callable[[Any], Any], samples: list[Any]) -> Any:
+    """In a worker, what a collate_fn does to its samples would not have reached the dataset."""
+    return collate_fn(snapshot(samples))
 
 
 def _unchanged(made: Any) -> Any:

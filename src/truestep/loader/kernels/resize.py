@@ -5,7 +5,7 @@ Settings: whether the box is in the parameters, the bytes of each work plane, an
 description of each axis: its smallest size, its taps for each output, and the addresses of its tables.
 """
 
-from numba import int32
+from numba import float32, int32
 
 from truestep.loader.kernels.intrinsics import (
     Pointer,
@@ -71,8 +71,14 @@ def _sum_floats(
     for row in range(outputs):
         out = f32(target + 4 * row * length)
         for tap in range(row * taps, row * taps + count, 2):
-            first, second = f32(source + 4 * stride * index[tap]), f32(source + 4 * stride * index[tap + 1])
-            _add_two(out, first, weight[tap], second, weight[tap + 1], length, tap == row * taps)
+            a, b, other = weight[tap], weight[tap + 1], index[tap + 1]
+            # A tap that only fills its pair would make NaN of an infinite pixel.
+            if b == 0:
+                a = b = a * float32(0.5)
+                other = index[tap]
+            if a != 0 or b != 0 or tap == row * taps:
+                first, second = f32(source + 4 * stride * index[tap]), f32(source + 4 * stride * other)
+                _add_two(out, first, a, second, b, length, tap == row * taps)
 
 
 @helper

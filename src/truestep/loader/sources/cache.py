@@ -58,6 +58,10 @@ class Cache:
         self._entries: dict[int, _Entry] = {}
         self._decoded: dict[int, tuple[Any, DecodedImages, int]] = {}
 
+    def __reduce__(self) -> Any:
+        """A copy reads the samples for itself: what would show that they are current cannot be copied."""
+        return Cache, ()
+
     def decoded(self, at: int, table: Table, rows: Sequence[int], transform: Any, may_differ: bool) -> Table:
         """The table, with these rows of its first column, of image files, in memory."""
         files, steps = table.columns[0], steps_of(table.transform) + steps_of(transform)

@@ -106,9 +106,16 @@ def is_tv_image(cls: Any) -> bool:
     return module is not None and cls is module.Image
 
 
+def is_plain(value: Any) -> bool:
+    """Whether it is only data, so that copying it runs no code of the user's."""
+    if type(value) in (tuple, list, dict):
+        return all(map(is_plain, value.values() if type(value) is dict else value))
+    return type(value) in ATOMS or isinstance(value, torch.Tensor | np.ndarray | np.generic) or is_pil(value)
+
+
 def snapshot(value: Any) -> Any:
     """A copy that shares no memory with the value, nor with a larger tensor that it is a view of."""
-    if type(value) in ATOMS:
+    if type(value) in ATOMS or isinstance(value, np.number):
         return value
     if isinstance(value, torch.Tensor):
         return value.clone()

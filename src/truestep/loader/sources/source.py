@@ -22,6 +22,10 @@ class Source:
     rows: Rows | None = None
     owners: Rows | None = None
 
+    def has(self, indices: Rows) -> bool:
+        """Whether none of them is negative, or past the end."""
+        return _are_within(indices, self.size)
+
     def locate(self, indices: Rows) -> tuple[Rows, Rows | None]:
         """Rows and their owners. The kernels trust these, so every index is checked."""
         indices = _within(indices, self.size)
@@ -103,9 +107,13 @@ def _concatenated(dataset: Any) -> Source:
     return Source(leaves, sum(map(len, rows)), np.concatenate(rows), np.concatenate(owners))
 
 
-def _within(indices: Rows, size: int) -> Rows:
+def _are_within(indices: Rows, size: int) -> bool:
     # As unsigned numbers, negative indices are huge: one pass finds both kinds.
-    if len(indices) == 0 or indices.view(np.uint64).max() < size:
+    return len(indices) == 0 or bool(indices.view(np.uint64).max() < size)
+
+
+def _within(indices: Rows, size: int) -> Rows:
+    if _are_within(indices, size):
         return indices
     outside = indices[(indices < -size) | (indices >= size)]
     if len(outside):

@@ -3,10 +3,13 @@
 import dis
 import functools
 import operator
+import sys
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from enum import Enum
+from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -20,7 +23,7 @@ _SEEDING = (
     *("utils", "data", "get_worker_info", "id", "isinstance", "Callable"),
 )
 _MOST_OBJECTS = 20_000
-_MOST_MEMBERS = 256  # a larger container holds samples, which are not searched
+_MOST_MEMBERS, _SAMPLED = 256, 16  # a larger container holds samples, of which only a few are searched
 _MOST_BYTES_SUMMED = 16 << 20
 _LIBRARIES = (
     "builtins",
@@ -35,6 +38,7 @@ _LIBRARIES = (
     "logging",
     "enum",
 )
+_NOT_SETTINGS = {*_LIBRARIES, *sys.stdlib_module_names}
 
 
 def reachable(root: Any, skip: Sequence[Any] = ()) -> Iterator[tuple[str, Any]]:
@@ -117,9 +121,10 @@ class Snapshot:
         for _, value in reachable(root, skip):
             if isinstance(value, torch.Tensor):
                 self._sums.append(0 if value.is_inference() else value._version)
+                with suppress(TypeError, RuntimeError):  # NumPy has no view of it, so cannot edit it
+                    self._sums.append(_checksum(value.detach().numpy()))
             elif isinstance(value, np.ndarray):
-                small = value.nbytes <= _MOST_BYTES_SUMMED
-                self._sums.append(zlib.crc32(value.tobytes()) if small else 0)
+                self._sums.append(_checksum(value))
             elif isinstance(value, _CONTAINERS):
                 self._members += value.values() if isinstance(value, dict) else value
             else:
@@ -135,15 +140,17 @@ class Snapshot:
         return all(map(operator.is_, *pairs)) or all(map(_same, *pairs))
 
 
+def _checksum(array: Any) -> int:
+    return zlib.crc32(array.tobytes()) if array.nbytes <= _MOST_BYTES_SUMMED else 0
+
+
 def _same(one: Any, other: Any) -> bool:
     return one is other or (type(one) is type(other) and isinstance(one, _VALUES) and bool(one == other))
 
 
 def _neighbours(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, _CONTAINERS):
-        if len(value) <= _MOST_MEMBERS:
-            items = list(value.items() if isinstance(value, dict) else enumerate(value))
-            yield from ((f"{name}[{key!r}]", item) for key, item in items)
+        yield from ((f"{name}[{key!r}]", item) for key, item in _searched(value))
     elif isinstance(value, MethodType):
         yield from ((name, value.__self__), (name, value.__func__))
     elif isinstance(value, functools.partial):
@@ -153,12 +160,17 @@ def _neighbours(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, FunctionType):
         if not _is_library(value):
             yield from _named_by(value)
+            yield from _settings_in_modules(value)
     elif isinstance(value, type):
         for cls in value.__mro__:
             if not _is_library(cls):
                 yield from (
                     (f"{cls.__name__}.{key}", item) for key, item in list(vars(cls).items()) if _is_own(key)
                 )
+    elif _home(value) == "pandas" and hasattr(value, "_mgr"):
+        # pandas holds its text in Arrow's arrays, and replaces one to edit it.
+        blocks = (block.values for block in value._mgr.blocks)
+        yield from ((name, getattr(each, "_pa_array", getattr(each, "_ndarray", each))) for each in blocks)
     elif not _is_opaque(value):
         yield from ((f"{name}.{key}", item) for key, item in _attributes(value))
         yield name, type(value)
@@ -170,8 +182,33 @@ def _is_own(key: str) -> bool:
 
 def _is_opaque(value: Any) -> bool:
     """Data, and objects whose insides change by themselves."""
-    home = str(type(value).__module__).partition(".")[0]
-    return isinstance(value, torch.Tensor | np.ndarray) or home in ("logging", "pandas", "PIL", "enum")
+    return isinstance(value, torch.Tensor | np.ndarray) or _home(value) in (
+        "logging",
+        "pandas",
+        "PIL",
+        "enum",
+    )
+
+
+def _home(value: Any) -> str:
+    return str(type(value).__module__).partition(".")[0]
+
+
+def _searched(container: Any) -> list[tuple[Any, Any]]:
+    count = len(container)
+    if count > _MOST_MEMBERS and isinstance(container, list | tuple):
+        return [(at, container[at]) for at in range(0, count, count // _SAMPLED)]
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    return list(islice(items, _SAMPLED if count > _MOST_MEMBERS else None))
+
+
+def _settings_in_modules(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """The likes of `config.size`."""
+    names = dict.fromkeys(_names(function.__code__))
+    for owner, module in _named_by(function):
+        if isinstance(module, ModuleType) and module.__name__.partition(".")[0] not in _NOT_SETTINGS:
+            found = ((name, vars(module)[name]) for name in names if name in vars(module))
+            yield from ((f"{owner}.{name}", value) for name, value in found if not callable(value))
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:

@@ -1,6 +1,5 @@
 """What a call does, for each kind of function that a method may call."""
 
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from truestep.loader.images import ImageFiles
 from truestep.loader.sources.originals import is_original
 from truestep.loader.tracing import library
 from truestep.loader.tracing.graph import Node, Stop
@@ -28,9 +28,7 @@ class OpenImage:
     mode: str | None
 
     def __call__(self, path: Any) -> Any:
-        with sys.modules["PIL.Image"].open(path) as image:
-            image.load()
-            return image.convert(self.mode) if self.mode else image
+        return ImageFiles([path], self.mode).image(0)
 
 
 class Calls:

@@ -13,16 +13,17 @@ import torch
 from truestep.loader.buffers import array_over, row_taker
 from truestep.loader.images import ImageFiles
 from truestep.loader.sources.columns import Dense, Rows
-from truestep.loader.tracing import library
+from truestep.loader.tracing import library, sizes
 from truestep.loader.tracing.graph import Node, in_order
 from truestep.loader.tracing.guards import is_value
 from truestep.loader.tracing.program import Program
-from truestep.loader.tracing.views import Paths
+from truestep.loader.tracing.views import Paths, Read
 
 # Given a span of a run's rows.
 Unchanged = Callable[[int, int], bool]
 
 _MOST_COPIED = 16 << 20
+_CHECKED_PER_MADE = 4  # bytes, in the same time
 
 
 class Edits:
@@ -46,8 +47,8 @@ class Edits:
             column = read.column
             if whole and isinstance(column, Dense) and not read.steps and column.data.is_cpu:
                 plain.append(column)
-            elif singly and isinstance(column, Dense) and not read.steps and node not in on_device:
-                self.late.add(node)  # reading the rows costs less than checking them
+            elif singly and node not in on_device and _costs_more_to_check(node, read):
+                self.late.add(node)
             elif isinstance(column, Dense) and column.data.is_cpu:
                 array = _as_stored(column.data)
                 copied = node in on_device and array.nbytes <= _MOST_COPIED
@@ -76,6 +77,13 @@ def memory_of(columns: list[Dense]) -> list[Any]:
     storages = (each.data.untyped_storage() for each in columns)
     distinct = {(each.data_ptr(), each.nbytes()): each for each in storages}
     return [torch.empty(0, dtype=torch.uint8, device="cpu").set_(each).numpy() for each in distinct.values()]
+
+
+def _costs_more_to_check(node: Node, read: Read) -> bool:
+    """Than to read: rows that are only gathered, or of which a small crop is taken."""
+    if not isinstance(read.column, Dense):
+        return False
+    return not read.steps or read.column.form.nbytes > _CHECKED_PER_MADE * sizes.nbytes(node.example)
 
 
 def _takes_from_dataset(node: Node) -> bool:

@@ -11,10 +11,10 @@ from truestep.loader.sources.columns import snapshot
 class Stop(Exception):
     """The method does something that cannot be followed. The message says what."""
 
-    def __init__(self, *why: str, raised: bool = False) -> None:
+    def __init__(self, *why: str, at: "Node | None" = None, raised: bool = False) -> None:
         """With `raised`, the method itself may fail just now, as it does before its data is prepared."""
         super().__init__(*why)
-        self.place: str | None = None
+        self.place = at.place if at else None
         self.raised = raised
 
 

@@ -24,7 +24,9 @@ MOST_MEMBERS, _MOST_BYTES = 256, 64 << 10
 
 def is_value(value: Any) -> bool:
     """Whether it can never change."""
-    return isinstance(value, _VALUES) or (type(value) is tuple and all(map(is_value, value)))
+    if type(value) is tuple:
+        return all(map(is_value, value))
+    return isinstance(value, _VALUES) and not isinstance(value, np.void)  # a record is a view
 
 
 class Guards:

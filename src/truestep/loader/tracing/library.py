@@ -151,6 +151,9 @@ def check_harmless(function: Any, name: str, args: list[Any], kwargs: dict[str, 
         for value in (*args, *kwargs.values())
     ):
         raise Stop(f"{name} is given a function")
+    texts = {value.upper() for value in (*args[1:], *kwargs.values()) if type(value) is str}
+    if name in ("ravel", "flatten", "reshape") and texts & {"A", "K"}:
+        raise Stop(f"{name} goes by the order in memory")
     if any(hasattr(value, "__next__") for value in args):
         raise Stop(f"{name} uses up an iterator")
     if name.endswith("Tensor") and not (

@@ -1,5 +1,6 @@
 """Decide how each node's batch is made: gathered, by a rule, by transforms, or a sample at a time."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -12,8 +13,8 @@ import torch
 from truestep.loader.images import ImageFiles
 from truestep.loader.sources.columns import Dense, Form, is_pil
 from truestep.loader.sources.reading import same
-from truestep.loader.tracing import frames, library, rules, views
-from truestep.loader.tracing.graph import PACKERS, Node, in_order
+from truestep.loader.tracing import frames, library, rounding, rules, sizes, views
+from truestep.loader.tracing.graph import PACKERS, Assumption, Node, Stop, in_order
 from truestep.loader.tracing.recorder import Recorder
 from truestep.loader.tracing.rules import Rule
 from truestep.loader.tracing.stacking import Batch, form_of, samples, stacked
@@ -41,20 +42,25 @@ class Program:
         }
         self._steady = {row}  # their form is the same for every sample
         self._cells: dict[Node, frames.Cells] = {}
+        self._decisive = rounding.decisive(nodes, {each.question for each in assumptions if each.about_form})
         for node in nodes:
             self._choose(node)
-        self.assumptions = [
+        doubtful = [
             each
             for each in assumptions
             if not (each.about_form and self._steady.issuperset(each.question.inputs))
         ]
-        self._roots = [*(each.question for each in self.assumptions), *outputs]
-        # A value that is never used is still made: an error in it would have changed or ended the sample.
-        covered = {*in_order([*self._roots, *later]), *(each.question for each in assumptions)}
-        for node in reversed(recorder.nodes):
-            if node not in covered and node.function not in PACKERS:
-                self._roots.append(node)
-                covered.update(in_order([node]))
+        self._ask(doubtful, recorder, later)
+        if unused := self._unused_views(nodes):
+            if not any(node.is_step for node in nodes):
+                raise Stop("it takes a little from a large view", at=min(unused, key=nodes.index))
+            # They are indexed for each sample, and so no gather vouches for any form.
+            self._ask(assumptions, recorder, later)
+            unused = self._unused_views(nodes)
+            self.reads = {node: read for node, read in self.reads.items() if node not in unused}
+            self.rules = {
+                node: rule for node, rule in self.rules.items() if unused.isdisjoint([node, *rule.inputs])
+            }
         # Steps of unknown code, and those between them, see each sample in turn, as under DataLoader.
         unknown = [node for node in recorder.nodes if node.unknown]
         before = set(in_order(unknown))
@@ -63,10 +69,12 @@ class Program:
         self.nodes = list(self._needed())
         self.reads = {node: self.reads[node] for node in self.nodes if node in self.reads}
         del self._probes
+        self._made = [node for node in self.nodes if node in self.reads or not sizes.is_view(node)]
+        sizes.check_held(self._made, outputs)
 
     @property
     def sample_bytes(self) -> int:
-        return sum(_nbytes(node.example) for node in self.nodes)
+        return sum(sizes.nbytes(node.example) for node in {*self._made, *self.outputs})
 
     def inputs_of(self, node: Node) -> list[Node]:
         if node in self.reads:
@@ -95,13 +103,36 @@ class Program:
             elif node not in self.reads and _is_costly(node):
                 yield node, "has no batched form for these values"
 
+    def _ask(self, assumptions: list[Assumption], recorder: Recorder, later: Sequence[Node]) -> None:
+        self.assumptions = list(assumptions)
+        self._roots = [*(each.question for each in assumptions), *self.outputs]
+        # A value that is never used is still made: an error in it would have changed or ended the sample.
+        covered = {*in_order([*self._roots, *later]), *(each.question for each in recorder.assumptions)}
+        for node in reversed(recorder.nodes):
+            if node not in covered and node.function not in PACKERS:
+                self._roots.append(node)
+                covered.update(in_order([node]))
+
+    def _unused_views(self, nodes: list[Node]) -> set[Node]:
+        forms = {each.question for each in self.assumptions if each.about_form}
+        wanted = {node: 0 if node in forms else math.inf for node in self._roots}
+        return sizes.mostly_unused(nodes, wanted, self.inputs_of)
+
     def _choose(self, node: Node) -> None:
         if node.opaque or node is self.row:
+            return
+        if node in self._decisive:
+            if node.is_step:
+                raise Stop(
+                    f"it makes whole numbers of what {node.name} gives, which batching would round", at=node
+                )
             return
         if node.is_step:
             form = self.forms[node.args[0]]
             if node.args[0] in self._steady and form and Pipeline([node.function], form).covers:
                 self._steady.add(node)
+            return
+        if not is_pil(node.example) and sizes.is_too_large_to_try(node):
             return
         if read := _tried(views.read_of, node, self.reads, self.row, self._count):
             if isinstance(read.column, ImageFiles):
@@ -237,13 +268,3 @@ def _is_costly(node: Node) -> bool:
 
 
 _ON_VALUES = ("int", "float", "item", "tolist", "truth", "sum", "mean", "min", "max")
-
-
-def _nbytes(value: Any) -> int:
-    if is_pil(value):
-        return int(4 * value.width * value.height)
-    return (
-        int(value.nbytes)
-        if isinstance(value, torch.Tensor | np.ndarray)
-        else 8 * (1 + (len(value) if type(value) is list else 0))
-    )

@@ -119,8 +119,7 @@ class _Attempt:
         layout = Layout.of(sample)
         outputs = list(map(self.recorder.packed, layout.fields(sample)))
         self._check_unknown_steps()
-        probes = [self._probe(row, own) for row in self._rows]
-        return Trace(self._program(outputs, probes), layout, self.recorder.guards)
+        return Trace(self._program(outputs, self._probes(own)), layout, self.recorder.guards)
 
     def _up_to(self, count: int, stop: Stop) -> Trace | None:
         """A trace of the first statements, if they are worth batching and the others can do without them."""
@@ -131,7 +130,7 @@ class _Attempt:
             rest = Rest(self.recorder, frame, statements, self._dataset)
         except Stop:
             return None
-        program = self._program(rest.batched, [self._probe(row, None) for row in self._rows], rest.later)
+        program = self._program(rest.batched, self._probes(None), rest.later)
         return Trace(program, FIELD, self.recorder.guards, rest, _sentence(self._dataset, stop))
 
     def _begin(self) -> tuple[Frame, list[ast.stmt]]:
@@ -196,6 +195,13 @@ class _Attempt:
             raise Stop("a transform shares state with the rest of the method")
         if seeds_torch(steps):
             raise Stop("a transform seeds the generator that others draw from")
+
+    def _probes(self, own: Any) -> list[Probe]:
+        probes = [self._probe(self._rows[0], own)]
+        for row in self._rows[1:]:
+            with suppress(OSError):  # a bad file belongs to its own batch
+                probes.append(self._probe(row, own))
+        return probes
 
     def _probe(self, row: int, own: Any) -> Probe:
         """Every node's value. If the method is known to change nothing, it is run too, on the same draws."""

@@ -1,6 +1,7 @@
 """Run a list of transform steps on many samples: together where they can be, one by one where not."""
 
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,15 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from truestep.loader.sources.columns import Dense, Form, Unsupported, snapshot, stack, unstack
+from truestep.loader.sources.columns import Dense, Form, Unsupported, is_pil, snapshot, stack, unstack
 from truestep.loader.transforms import ops
 from truestep.loader.transforms.lowering import channels_first, check_options, lower
 from truestep.loader.transforms.masks import lower_for_mask
 from truestep.loader.transforms.ops import Numbers, Op
+from truestep.loader.transforms.steps import stock_name
 from truestep.loader.transforms.torch_path import TorchPath
 
 if TYPE_CHECKING:
     from truestep.loader.kernels.program import Program
+
+_MOST_CROPPED_AWAY = 1 << 15  # pixels: copying them takes about as long as one call of torchvision's
 
 
 class Pipeline:
@@ -106,7 +110,11 @@ class Chain:
         """`values` may be changed in place. `rng` is called only if something is to be drawn."""
         at = 0
         while at < len(self._steps):
-            if isinstance(values, list) and self._batchable[at]:
+            if (
+                isinstance(values, list)
+                and self._batchable[at]
+                and not _keeps_little(self._steps[at], values)
+            ):
                 values = stack(values) or values
             if isinstance(values, Dense):
                 pipeline = self._pipeline(at, values.form)
@@ -129,6 +137,14 @@ class Chain:
                 self._pipelines.clear()
             self._pipelines[at, form] = Pipeline(self._steps[at:], form)
         return self._pipelines[at, form]
+
+
+def _keeps_little(step: Any, images: list[Any]) -> bool:
+    """Whether stacking the images would take longer than cropping each."""
+    if stock_name(step) not in ("RandomCrop", "CenterCrop") or not images:
+        return False
+    shape = images[0].size if is_pil(images[0]) else getattr(images[0], "shape", ())[-2:]
+    return math.prod(shape) - math.prod(step.size) > _MOST_CROPPED_AWAY
 
 
 def no_params(count: int) -> Numbers:
