@@ -1,4 +1,4 @@
-"""A method that takes a little from something large costs no more memory than it does under DataLoader."""
+"""Loader holds and copies no more than DataLoader where a method only takes a little from its data."""
 
 import tracemalloc
 
@@ -96,3 +96,18 @@ def test_many_small_parts_are_left_to_dataloader():
     assert_fast_and_like_dataloader(dataset, batch_size=64)
     with pytest.warns(UserWarning, match=r"too little from each of the ConcatDataset's 10 parts\.$"):
         assert_like_dataloader(dataset, batch_size=8)
+
+
+@pytest.mark.parametrize(
+    ("method", "left"),
+    [
+        (lambda self, i: self.rows[i], True),
+        (lambda self, i: (self.rows[i]["x"], self.labels[i]), True),
+        (lambda self, i: (self.rows[i]["x"], self.images[i], self.classes[i]), False),
+        (lambda self, i: self.pairs[i], False),
+    ],
+    ids=["dicts", "tensors", "beside gathered fields", "arrays"],
+)
+def test_tensors_that_are_only_looked_up_are_left_to_the_dataset(method, left):
+    loader = assert_fast_and_like_dataloader(own(method, rows=[{"x": torch.rand(3)} for _ in range(40)]))
+    assert loader._plan().parts[0].trace.program.saves_work != left

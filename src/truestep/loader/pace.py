@@ -70,4 +70,6 @@ def _fewest(plan: Plan, singly: bool) -> float:
         return _FEWEST_TRANSFORMED if singly and (programs or plan.slow_steps) and not plan.shared else 0
     if plan.collate_fn and len(programs) == len(plan.parts) and not any(each.rules for each in programs):
         return math.inf  # the samples would be put together only to be taken apart
+    if len(programs) == len(plan.parts) and not any(each.saves_work for each in programs):
+        return math.inf
     return _FEWEST_GATHERED if singly and programs else 0

@@ -76,6 +76,13 @@ class Program:
     def sample_bytes(self) -> int:
         return sum(sizes.nbytes(node.example) for node in {*self._made, *self.outputs})
 
+    @property
+    def saves_work(self) -> bool:
+        """Tensors that are found one by one cost more to check and stack than they do to collate."""
+        batched = {*self.reads, *self.rules}
+        found = sum(node not in batched and isinstance(node.example, torch.Tensor) for node in self.outputs)
+        return not found or len(batched) > found
+
     def inputs_of(self, node: Node) -> list[Node]:
         if node in self.reads:
             return [each for each in (self.reads[node].at, self.reads[node].end) if each]
