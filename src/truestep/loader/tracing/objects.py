@@ -186,7 +186,7 @@ class Objects:
             return self._guards.read(getattr, owner, name)
         if isinstance(type(owner).__getattribute__, FunctionType) or isinstance(owner, OpenFile | Method):
             raise Stop(f"it reads .{name} of a {type(owner).__name__}")
-        found = inspect.getattr_static(owner, name, _MISSING)
+        found = _declared(owner, name)
         if isinstance(found, property) and not isinstance(owner, type):
             if not isinstance(getter := self._guards.read(getattr, type(owner), name).fget, FunctionType):
                 raise Stop(f".{name} is computed by a {type(getter).__name__}")
@@ -199,8 +199,11 @@ class Objects:
             self._guards.read(operator.contains, getattr(owner, "__dict__", {}), name)
             return self.special(owner, "__getattr__", [name])
         plain = (FunctionType, staticmethod, classmethod, MemberDescriptorType, GetSetDescriptorType)
-        is_stored = name in getattr(owner, "__dict__", ()) or isinstance(owner, tuple)
-        if hasattr(type(found), "__get__") and not isinstance(found, plain) and not is_stored:
+        if (
+            hasattr(type(found), "__get__")
+            and not isinstance(found, plain)
+            and not (isinstance(owner, tuple) or name in getattr(owner, "__dict__", ()))
+        ):
             raise Stop(f".{name} is computed by a {type(found).__name__}")
         return self._guards.read(getattr, owner, name)
 
@@ -214,6 +217,23 @@ class Objects:
         if isinstance(args[0], Node):
             return self._recorder.ask(question, args, about_form=True)
         return self._guards.read(question, *args)
+
+
+def _declared(owner: Any, name: str) -> Any:
+    """What the class has under that name, or else None if the object itself has something.
+
+    Asking an object for its `__dict__` would slow the user's own methods from then on.
+    """
+    if isinstance(owner, type):
+        return inspect.getattr_static(owner, name, _MISSING)
+    for cls in type(owner).__mro__:
+        if name in vars(cls):
+            return vars(cls)[name]
+    try:
+        type(owner).__getattribute__(owner, name)
+    except AttributeError:
+        return _MISSING
+    return None
 
 
 def _is_record_field(record: Any, name: str) -> bool:
