@@ -230,7 +230,7 @@ def _declared(owner: Any, name: str) -> Any:
         if name in vars(cls):
             return vars(cls)[name]
     try:
-        type(owner).__getattribute__(owner, name)
+        owner.__getattribute__(name)
     except AttributeError:
         return _MISSING
     return None
