@@ -65,22 +65,25 @@ class Schedule:
         self._maker = new_maker(None) if order.known else new_maker
         self._depth, self._together = pace.depth, pace.batches > 1
         self._runs: Iterator[tuple[int, Run | OddBatch]] = enumerate(order.runs(pace.batches))
-        self._started: deque[Callable[[], Iterator[Any]]] = deque()
+        self._started: deque[tuple[Run | OddBatch, Callable[[], Iterator[Any]]]] = deque()
 
     def next_run(self) -> Iterator[Any] | None:
         with _for_any_use():
             self._start_runs()
         if not self._started:
             return None
+        run, finish = self._started.popleft()
+        if isinstance(run, Run) and run.on_arrival:
+            run.on_arrival()
         with _for_any_use() if self._together else nullcontext():
-            return self._started.popleft()()
+            return finish()
 
     def _start_runs(self) -> None:
         while len(self._started) <= self._depth and (found := next(self._runs, None)) is not None:
             number, run = found
             if not isinstance(self._maker, Maker):
                 self._maker = self._maker(run.keys)
-            self._started.append(self._maker.start(run, number))
+            self._started.append((run, self._maker.start(run, number)))
 
     def close(self) -> None:
         if isinstance(self._maker, Maker):

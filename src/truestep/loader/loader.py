@@ -256,9 +256,11 @@ class Loader(DataLoader[_T_co]):
         # Persistent workers hold a copy of everything, so they are replaced when something has changed.
         # New ones would start a counter or a generator of the user's over, so those are kept, as torch's are.
         used = self.dataset, plan.options.transform, self._collate_fn
-        made_for = [costs, type(plan.key), Snapshot(used)] if self.persistent_workers else []
-        compared = slice(2 if costs.keeps_state else None)
-        if state.workers and state.workers[1][compared] == made_for[compared]:
+        contents = Snapshot(used) if self.persistent_workers and not costs.keeps_state else None
+        made_for = costs, type(plan.key), contents
+        if state.workers and (
+            state.workers[1][:2] == made_for[:2] if costs.keeps_state else state.workers[1] == made_for
+        ):
             processes = state.workers[0]
         else:
             state.workers = None

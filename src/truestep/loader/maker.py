@@ -52,8 +52,7 @@ class Maker:
         self._pool = ThreadPool(pace.threads)
         self._as_key = maker_of(0 if plan.key is None else plan.key)
         self._for_workers = not plan.watched and destination is not None
-        whole_samples = any(part.trace and part.trace.rest for part in plan.parts)
-        self._collate_fn = plan.collate_fn or (default_collate if whole_samples else None)
+        self._collate_fn = plan.collate_fn or (default_collate if plan.followed_in_part else None)
         device, pinned, residents = destination or Destination(None, False, devices.Residents())
         self._device = None if device is None else devices.current(device)
         self._pinned = pinned and torch.cuda.is_available() and self._device in (None, torch.device("cpu"))
@@ -67,11 +66,13 @@ class Maker:
         if run.batch_size < self._pace.fewest:
             return partial(self._one_by_one, run)
         started, generators = None, None
-        if len(run.indices) and not self._source.has(run.indices):
+        if not self._source.has(run.indices):
+            if len(run.indices) > run.batch_size:
+                return partial(self._apart, run)
             # Only the dataset knows what it makes of such an index.
-            return partial(self._apart if len(run.indices) > run.batch_size else self._by_the_dataset, run)
+            return lambda: iter([self._fetched_from(run, 0)])
         if len(run.indices) and not (self._watch and self._watch.refuses(run)):
-            rows, owners = self._source.locate(run.indices)
+            rows, owners = self._source.places_of(run.indices)
             generators = self._seeding.begin(number, rows)
             if owners is None:
                 started = self._feeds[0].start(rows)
@@ -128,9 +129,6 @@ class Maker:
         return [make_part(*pair) for pair in enumerate(plan.parts)]
 
     def _finish(self, run: Run, started: Started | None, generators: Generators | None) -> Iterator[Any]:
-        if run.on_arrival:
-            run.on_arrival()
-        run = run._replace(on_arrival=None)
         self._seeding.current = generators or self._seeding.current
         watch, size = self._watch, run.batch_size
         last_step = self._collated if self._collate_fn else _same
@@ -168,16 +166,9 @@ class Maker:
 
     def _apart(self, run: Run) -> Iterator[Any]:
         """Make each batch alone, so that an error comes at its own and costs no other."""
-        if run.on_arrival:
-            run.on_arrival()
         size = run.batch_size
         runs = (Run(run.indices[start : start + size], size) for start in range(0, len(run.indices), size))
         return map(lambda each: next(self.start(each, 0)()), runs)  # noqa: C417  (it goes on after an error)
-
-    def _by_the_dataset(self, run: Run) -> Iterator[Any]:
-        if run.on_arrival:
-            run.on_arrival()
-        return iter([self._fetched_from(run, 0)])
 
     def _fetched_from(self, run: Run, start: int) -> Any:
         """Workers would not have drawn from the loop's generators."""
@@ -185,8 +176,6 @@ class Maker:
             return self._fetched(run.keys_from(self._as_key, start))
 
     def _one_by_one(self, run: Run) -> Iterator[Any]:
-        if run.on_arrival:
-            run.on_arrival()
         keys = partial(run.keys_from, self._as_key)
         return map(self._fetched, map(keys, range(0, len(run.indices), run.batch_size)))
 

@@ -199,6 +199,11 @@ class Plan:
         )
 
     @property
+    def followed_in_part(self) -> bool:
+        """Whether the rest of some __getitem__ runs as it stands, and so gives whole samples."""
+        return any(part.trace and part.trace.rest for part in self.parts)
+
+    @property
     def decodes(self) -> bool:
         return any(each.images for part in self.parts for each in part.fields)
 

@@ -40,9 +40,9 @@ class Costs:
 
     def __init__(self, made_for: Any, plan: Plan, timeout: float) -> None:
         self.made_for, self.own_code = made_for, plan.own_code
-        traces = [part.trace for part in plan.parts if part.trace]
-        self.followed = not any(trace.rest for trace in traces)  # to the end of each __getitem__
-        copyable = all(is_plain(node.example) for trace in traces for node in trace.program.outputs)
+        self.followed = not plan.followed_in_part
+        programs = [part.trace.program for part in plan.parts if part.trace]
+        copyable = all(is_plain(node.example) for program in programs for node in program.outputs)
         # Only code that would do just the same in the loop's process may move there.
         self.movable = (
             self.followed and copyable and not timeout and not mentions(self.own_code, _KNOWS_ITS_PROCESS)

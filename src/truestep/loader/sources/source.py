@@ -28,7 +28,10 @@ class Source:
 
     def locate(self, indices: Rows) -> tuple[Rows, Rows | None]:
         """Rows and their owners. The kernels trust these, so every index is checked."""
-        indices = _within(indices, self.size)
+        return self.places_of(_within(indices, self.size))
+
+    def places_of(self, indices: Rows) -> tuple[Rows, Rows | None]:
+        """As `locate`, for indices that it is known to have."""
         rows = indices if self.rows is None else self.rows[indices]
         return rows, None if self.owners is None else self.owners[indices]
 

@@ -42,7 +42,9 @@ class Program:
         }
         self._steady = {row}  # their form is the same for every sample
         self._cells: dict[Node, frames.Cells] = {}
-        self._decisive = rounding.decisive(nodes, {each.question for each in assumptions if each.about_form})
+        self._decisive = rounding.decisive(
+            self.forms, {each.question for each in assumptions if each.about_form}
+        )
         for node in nodes:
             self._choose(node)
         doubtful = [
@@ -69,12 +71,9 @@ class Program:
         self.nodes = list(self._needed())
         self.reads = {node: self.reads[node] for node in self.nodes if node in self.reads}
         del self._probes
-        self._made = [node for node in self.nodes if node in self.reads or not sizes.is_view(node)]
-        sizes.check_held(self._made, outputs)
-
-    @property
-    def sample_bytes(self) -> int:
-        return sum(sizes.nbytes(node.example) for node in {*self._made, *self.outputs})
+        made = [node for node in self.nodes if node in self.reads or not sizes.is_view(node)]
+        sizes.check_held(made, outputs)
+        self.sample_bytes = sum(sizes.nbytes(node.example) for node in {*made, *outputs})
 
     @property
     def saves_work(self) -> bool:

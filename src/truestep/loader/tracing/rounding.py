@@ -1,9 +1,9 @@
 """Find where a batched form's last bits would decide a whole number, as in `resized.long()`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 
+from truestep.loader.sources.columns import Form
 from truestep.loader.tracing.graph import Node
-from truestep.loader.tracing.stacking import form_of
 
 # On floats, these sum in another order when batched, or use other instructions.
 _ROUNDING = {
@@ -17,20 +17,20 @@ _RESAMPLING = {"interpolate", "Resize", "RandomResizedCrop", "RandomRotation", "
 _STEPPED = {"floor", "ceil", "round", "rint", "sign", "floordiv", "ifloordiv", "mod", "imod"}
 
 
-def decisive(nodes: Sequence[Node], about_form: Collection[Node]) -> set[Node]:
-    """The nodes that round in their own way, and lead to an integer, a truth value or the like."""
+def decisive(forms: Mapping[Node, Form | None], about_form: Collection[Node]) -> set[Node]:
+    """The nodes that round in their own way, and lead to an integer, a truth value or the like.
+
+    `forms` has every node, each after its inputs.
+    """
+    floats = {node for node, form in forms.items() if form and form.dtype.is_floating_point}
+    whole = {node for node, form in forms.items() if form} - floats
     leading: set[Node] = set()
-    for node in reversed(nodes):
+    for node in reversed(list(forms)):
         # A transform that ends in bytes may be a grey level off in any case.
-        decides = not node.is_step and (node.name in _STEPPED or _is_float(node) is False)
+        decides = not node.is_step and (node.name in _STEPPED or node in whole)
         if node not in about_form and (decides or node in leading):
-            leading.update(each for each in node.inputs if _is_float(each) is not False)
-    return {node for node in leading if _is_float(node) and _rounds(node)}
-
-
-def _is_float(node: Node) -> bool | None:
-    form = None if node.opaque else form_of(node.example)
-    return form.dtype.is_floating_point if form else None
+            leading.update(each for each in node.inputs if each not in whole)
+    return {node for node in leading & floats if _rounds(node)}
 
 
 def _rounds(node: Node) -> bool:
