@@ -1,0 +1,1 @@
+"""What a script computes, observed from inside its process so that two runs can be compared."""

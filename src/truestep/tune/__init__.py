@@ -1,0 +1,1 @@
+"""`truestep tune`: try the edits, check their results, and keep those that are proven faster."""
