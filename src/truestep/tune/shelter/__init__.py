@@ -1,23 +1,50 @@
 """Running a program so that nothing it writes reaches the user's files, and nothing of it is left."""
 
+import marshal
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from truestep.errors import InputError
+from truestep.tune.shelter.environment import variables
+from truestep.tune.shelter.inside.plan import Confinement
+
+# A Unix socket's path holds about 104 bytes. Our folders take 30 of them, and multiprocessing's names 32.
+_LONGEST_TEMPORARY = 40
 
 
 class Shelter:
-    """A context manager. Entering raises `InputError` where files cannot be protected, unless `unprotected`."""
+    """A context manager. Entering raises `InputError` where it cannot protect, unless `unprotected`."""
 
     scratch: Path  # the one folder in which a program's writes last, until the shelter is left
     protects: bool  # False where only `unprotected` let it be entered
 
     def __init__(self, unprotected: bool = False) -> None:
-        raise NotImplementedError
+        self._unprotected = unprotected
+        self._runs = 0
 
     def __enter__(self) -> "Shelter":
-        raise NotImplementedError
+        temporary = os.path.realpath(tempfile.gettempdir())
+        if len(os.fsencode(temporary)) > _LONGEST_TEMPORARY and os.access("/tmp", os.W_OK):
+            temporary = os.path.realpath("/tmp")
+        self._home = Path(temporary, f"truestep-{secrets.token_hex(5)}")
+        self.scratch = self._home / "scratch"
+        self._janitor = _start("janitor", str(self._home), stdout=subprocess.DEVNULL)
+        self._home.mkdir(mode=0o700)
+        self.scratch.mkdir()
+        self._way, self.protects = "overlay", True
+        return self
 
     def __exit__(self, *_: object) -> None:
-        raise NotImplementedError
+        _finish(self._janitor)
 
     def run(
         self,
@@ -33,4 +60,76 @@ class Shelter:
         for `sources`, and what it writes to them only it sees. Both its streams go to `output`.
         However this ends, Ctrl-C included, no process of the program's is left.
         """
-        raise NotImplementedError
+        self._runs += 1
+        private = self._home / str(self._runs)
+        (private / "tmp").mkdir(parents=True)
+        with output.open("wb") as file:
+            plan = Confinement(
+                self._way,
+                [os.fspath(each) for each in command],
+                {**os.environ, **variables(self.scratch, private / "tmp"), **environment},
+                _stand_ins(sources, private),
+                os.getcwd(),
+                str(self.scratch),
+                str(private),
+                float(seconds),
+                file.fileno(),
+                os.getpid(),
+            )
+            return self._watch(plan)
+
+    def _watch(self, plan: Confinement) -> int | None:
+        assert self._janitor.stdin
+        # The warden holds the janitor's input too, so that the folder goes only after the last writer.
+        warden = _start(
+            "warden", stdout=subprocess.PIPE, pass_fds=(plan.output, self._janitor.stdin.fileno())
+        )
+        assert warden.stdin and warden.stdout
+        with warden.stdout:
+            try:
+                warden.stdin.write(marshal.dumps(tuple(plan)))
+                warden.stdin.flush()
+                said = warden.stdout.read()
+            finally:
+                _finish(warden)
+        answer: int | str | None = marshal.loads(said) if said else "its warden was killed"
+        if isinstance(answer, str):
+            raise InputError(f"The script could not be kept from your files: {answer}")
+        return answer
+
+
+def _start(module: str, *arguments: str, **streams: Any) -> "subprocess.Popen[bytes]":
+    """In a session of its own, which no signal to our process group reaches."""
+    here = os.path.dirname(__file__)
+    code = f"import sys; sys.path.append({here!r}); from inside.{module} import main; main()"
+    command = [sys.executable, "-I", "-S", "-B", "-c", code, *arguments]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **streams)
+
+
+def _finish(process: "subprocess.Popen[bytes]") -> None:
+    """End its input, and wait while it clears up. A further Ctrl-C is raised after that."""
+    interrupt = None
+    while process.returncode is None:
+        try:
+            assert process.stdin
+            with suppress(BrokenPipeError):
+                process.stdin.close()
+            process.wait()
+        except KeyboardInterrupt as error:
+            interrupt = error
+    if interrupt:
+        raise interrupt
+
+
+def _stand_ins(sources: Mapping[Path, bytes], private: Path) -> dict[str, str]:
+    """Python and numba know a source by its size and second, so each text gets a second of its own."""
+    stand_ins = {}
+    for number, (path, text) in enumerate(sources.items()):
+        stand_in = private / f"source{number}"
+        stand_in.write_bytes(text)
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, stand_in)
+        second = 10**9 + zlib.crc32(text) % 10**8  # between 2001 and 2004
+        os.utime(stand_in, (second, second))
+        stand_ins[os.path.realpath(path)] = str(stand_in)
+    return stand_ins

@@ -1,0 +1,109 @@
+"""The process that confines one program, and outlives it and its caller to end all that it started.
+
+It reads a `Confinement`, and answers with the exit status, None, or why it could not confine the program.
+The end of its input means that the caller has given up, or is dead.
+"""
+
+import marshal
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from . import overlay
+from .janitor import ENDINGS, remove
+from .plan import Confinement
+from .system import call
+
+_SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36  # from linux/prctl.h
+_NOT_STARTED = 127  # as a shell has it
+_LOOK_S = 0.25  # between looks at the caller, whose forked children would keep the input open after its death
+
+
+def main() -> None:
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for each in (*ENDINGS, signal.SIGCHLD):
+        signal.signal(each, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    try:
+        plan = Confinement(*marshal.load(sys.stdin.buffer))
+    except EOFError:
+        return
+    if sys.platform == "linux":
+        call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that a process that detaches is still our child
+    complaints, complain = os.pipe()
+    if not (program := os.fork()):
+        _become(plan, complain)
+    os.close(complain)
+    try:
+        status = _wait(plan, program, woken)
+    finally:
+        _end_all(program)
+        remove(plan.private)
+    with suppress(BrokenPipeError):
+        os.write(1, marshal.dumps(os.read(complaints, select.PIPE_BUF).decode() or status))
+
+
+def _become(plan: Confinement, complain: int) -> NoReturn:
+    try:
+        os.setsid()
+        for each in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+            signal.signal(each, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(plan.output, 1)
+        os.dup2(plan.output, 2)
+        if plan.way == "overlay":
+            overlay.enter(plan)
+        os.chdir(plan.folder)
+        if sys.platform == "linux":
+            call("prctl", _SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        os.closerange(3, complain)
+        os.closerange(complain + 1, plan.output + 2)
+        try:
+            os.execvpe(plan.command[0], plan.command, plan.environment)
+        except OSError as error:
+            os.write(2, os.fsencode(f"{plan.command[0]}: {error.strerror}\n"))
+    except BaseException as error:
+        os.write(complain, (str(error) or repr(error)).encode(errors="replace"))
+    finally:
+        os._exit(_NOT_STARTED)
+
+
+def _wait(plan: Confinement, program: int, woken: int) -> int | None:
+    deadline = time.monotonic() + plan.seconds
+    while (left := deadline - time.monotonic()) > 0 and os.getppid() == plan.caller:
+        ready = select.select([0, woken], [], [], min(left, _LOOK_S))[0]
+        if 0 in ready or (woken in ready and set(os.read(woken, select.PIPE_BUF)) & set(ENDINGS)):
+            break
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == program:
+                return os.waitstatus_to_exitcode(ended[1])
+    return None
+
+
+def _end_all(program: int) -> None:
+    """The children of each that dies become ours, and are next."""
+    with suppress(OSError):
+        os.killpg(program, signal.SIGKILL)
+    with suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            for child in _children() if sys.platform == "linux" else [program]:
+                with suppress(OSError):
+                    os.kill(child, signal.SIGKILL)
+            time.sleep(0.002)
+
+
+def _children() -> list[int]:
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(name))
+    return found
