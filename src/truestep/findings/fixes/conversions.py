@@ -2,21 +2,24 @@
 
 import ast
 from collections.abc import Callable
-from functools import partial
 
 from truestep.analysis.code.elements import COMPREHENSIONS, TO_TENSOR, TYPED, builds_list, has_comprehension
-from truestep.analysis.code.reach import is_shared
+from truestep.analysis.code.rebuilding import serves_recorded_calls
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.views.statements import Statement
 from truestep.findings.fixes.editing import Insert, fix, sketch
 from truestep.findings.fixes.rewriting import Rewrite, rewritten
+from truestep.findings.fixes.round_trips import at_once, without_lists_between
 from truestep.findings.fixes.vectorise import CHECK, whole_comprehension, without_loop
 from truestep.findings.model import Fix
 from truestep.source import called, walk
 
 _AT_ONCE = "Do it for all elements in one call: with broadcasting, a mask, `torch.where` or an index tensor."
-_DTYPES = {"float": "float32", "double": "float64", "long int": "int64", "int": "int32", "bool": "bool"}
-_ON_HOST = {f"torch.{name}" for name in ("tensor", "as_tensor", *TYPED)}
+_WHOLE = "Leave the data in its tensor, and work on all of it at once."
+_JOINED = (
+    "If the list holds arrays, let NumPy join them. If it holds lists of numbers, store the data as arrays "
+    "from the start."
+)
 _WORTH_CHANGING = 0.1  # of the costliest statement's time: cheaper ones would only lengthen the fix
 
 
@@ -27,12 +30,18 @@ def converted_whole(loop: LoopProfile, group: list[Statement], looping: bool = F
     costly = [
         each for each in group if each.ms >= _WORTH_CHANGING * first.ms and each.line.file is first.line.file
     ]
-    lines = sorted(
-        (each.line for each in costly if isinstance(each.line.code, ast.stmt)), key=lambda n: n.number
-    )
+    simple = sorted((e for e in costly if isinstance(e.line.code, ast.stmt)), key=lambda e: e.line.number)
+    listed = any(builds_list(loop, statement) for statement in costly)
+    joins = not (looping or listed or any(map(_computes, _elements(first))))
+    code = without_lists_between(loop, simple) or [
+        insert for each in simple if (insert := at_once(loop, each, joins))
+    ]
+    if code:
+        advice = _JOINED if all("np.array(" in each.code for each in code) else _WHOLE
+        return fix(advice, *code, sure=all(serves_recorded_calls(loop, each) for each in simple))
 
     def each(change: Callable[[Rewrite, ast.expr], str | None]) -> list[Insert]:
-        return [insert for line in lines if (insert := rewritten(line, change))]
+        return [insert for each in simple if (insert := rewritten(each.line, change))]
 
     only_lists = any("tolist" in s.line.calls for s in costly) and not any(
         has_comprehension(s.line) for s in costly
@@ -41,34 +50,17 @@ def converted_whole(loop: LoopProfile, group: list[Statement], looping: bool = F
     indexes = any(isinstance(node, ast.Subscript) for statement in costly for node in _elements(statement))
     code = [] if indexes and "select" not in first.ran else each(_without_lists)
     if code := code or (each(_without_tolist) if only_lists and costly[1:] else []):
-        return sketch(f"Leave the data in its tensor, and work on all of it at once. {CHECK}", *code)
-    if any(builds_list(loop, statement) for statement in costly):
+        return sketch(f"{_WHOLE} {CHECK}", *code)
+    if listed:
         return Fix(
             "Do without the list: give `torch.as_tensor` the array or tensor that its elements come from."
         )
-    if looping or any(map(_computes, _elements(first))):
+    if not joins:
         return Fix(_AT_ONCE)
-    # NumPy cannot join tensors that are on a device, or in a graph.
-    dtype = None if "item" in first.ran else _made_type(loop, first)
-    if dtype and (code := each(partial(_through_numpy, dtype))):
-        advice = (
-            "If the list holds arrays, let NumPy join them. If it holds lists of numbers, store the data "
-            "as arrays from the start."
-        )
-        return fix(advice, *code, sure=len(lines) == 1 and not is_shared(loop, lines[0]))
     return Fix(
         "Keep the data in tensors or arrays, not in lists. `torch.from_numpy` and `.numpy()` go between the "
         "two without copying."
     )
-
-
-def _made_type(loop: LoopProfile, statement: Statement) -> str | None:
-    """The type of the tensors that it makes, if they have but one. NumPy would choose another."""
-    made = loop.operations.named({"aten::lift_fresh"}) if loop.operations else []
-    types = {
-        dtype for each in made if each.site.stack in statement.stacks for dtype in each.inputs.dtypes[:1]
-    }
-    return _DTYPES.get(types.pop()) if len(types) == 1 else None
 
 
 def _elements(statement: Statement) -> list[ast.expr]:
@@ -114,12 +106,3 @@ def _as_tensor(rewrite: Rewrite, call: ast.Call, source: str) -> str:
     if dtype := TYPED.get(called(call)):
         options = [f"dtype=torch.{dtype}"]
     return f"torch.as_tensor({', '.join([source, *options])})"
-
-
-def _through_numpy(dtype: str, rewrite: Rewrite, node: ast.expr) -> str | None:
-    match node:
-        case ast.Call(function, [given]) if rewrite.line.file.imported(function) in _ON_HOST:
-            options = [rewrite.text(each) for each in node.keywords if each.arg != "dtype"]
-            arguments = [f"np.array({rewrite.text(given)})", f"dtype=torch.{dtype}", *options]
-            return f"torch.tensor({', '.join(arguments)})"
-    return None
