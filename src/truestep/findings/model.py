@@ -39,6 +39,8 @@ class Fix:
     advice: str
     edits: Sequence[Edit] = ()  # in order of line; no two share one
     sketch: str | None = None
+    # Edits that no report shows. If they are wrong, they crash or change the results within the first steps.
+    to_try: Sequence[Edit] = ()
 
     @property
     def code(self) -> str:

@@ -68,6 +68,11 @@ def sketch(advice: str, *pieces: Insert | str, at: SourceLine | None = None) -> 
     return Fix(advice, sketch="\n".join([*(_IMPORTS[name] for name in _IMPORTS if name in lacking), code]))
 
 
+def or_trial(shown: Fix, doubtful: Fix | None) -> Fix:
+    """`shown`, with the edits of a fix whose only doubts a trial of the first steps would settle."""
+    return replace(shown, to_try=doubtful.edits) if doubtful else shown
+
+
 def at_top(line: SourceLine, code: str, note: str = "") -> Insert:
     """After the last of the file's imports that comes before a line. With none, just before that line."""
     nodes = (node for node in line.file.tree.body if isinstance(node, ast.Import | ast.ImportFrom))
