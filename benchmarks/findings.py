@@ -25,6 +25,10 @@ WORTH = 0.05
 HEADING = f"{'script':<27}{'top fault':<22}{'predicted':>9}{'measured':>10}"
 
 
+class Failed(SystemExit):
+    """A program failed. Unless it is caught, the benchmark ends with the program's errors."""
+
+
 def mended(source):
     kept = (line for line in source.splitlines() if not re.search(r"# slow\b", line))
     return "".join(line.replace("# mended: ", "") + "\n" for line in kept)
@@ -37,7 +41,7 @@ def python(folder, *arguments, **variables):
         [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
     if done.returncode:
-        sys.exit(f"{' '.join(arguments)} failed:\n{done.stderr}")
+        raise Failed(f"{' '.join(arguments)} failed with {done.returncode}:\n{done.stderr}")
     return done.stdout
 
 
