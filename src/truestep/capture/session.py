@@ -61,7 +61,7 @@ class Session:
         self.force_stop: Callable[[], None] = lambda: None
         # Called on the loop's thread, when a limit first stops it.
         self.on_limit: Callable[[], None] = lambda: None
-        self.limits = limits or Limits()
+        self.limits = Limits() if limits is None else limits
         self.places = Places(code)
         self.sampler = Sampler(self._on_sample)
         self.patches = Patches()

@@ -11,11 +11,14 @@ from truestep.cli.compare import compare
 from truestep.cli.demo import demo
 from truestep.cli.report import report
 from truestep.cli.run import run
+from truestep.cli.tune import tune
 from truestep.errors import InputError
 from truestep.own_imports import Apart
 
 
-@click.group(commands=[run, report, compare, demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, tune, report, compare, demo], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="truestep")
 # DeepSpeed and torch.distributed.launch put one of these first. It is meant for the script.
 @click.option("--local_rank", "old_spelling", hidden=True)

@@ -53,7 +53,7 @@ def run(
     if seconds and math.isnan(seconds):
         raise InputError("--seconds takes a number, not nan")
     context = click.get_current_context()
-    target = resolve(Target(script, (*(context.obj or ()), *args), module), _options_given(context))
+    target = resolve(Target(script, (*(context.obj or ()), *args), module), options_given(context))
     target.check()
     if part_of:
         return partial(run_recorded, target, relaunched_recorder(part_of))
@@ -61,12 +61,12 @@ def run(
     return partial(run_recorded, target, recorder_for(target, steps, seconds, not no_windows, outputs))
 
 
-def _options_given(context: click.Context) -> list[str]:
+def options_given(context: click.Context) -> list[str]:
     """Those that apply to whatever is run, spelled out again."""
     words = []
     for option in context.command.params:
         value = context.params.get(option.name or "")
-        if isinstance(option, click.Option) and value and option.name != "module":
+        if isinstance(option, click.Option) and value and value != option.default and option.name != "module":
             with suppress(OSError, ValueError):
                 value = value.relative_to(Path.cwd()) if isinstance(value, Path) else value
             words += [option.opts[0]] if option.is_flag else [option.opts[0], str(value)]

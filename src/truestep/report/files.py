@@ -57,11 +57,16 @@ def write_json(path: Path, content: object) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="replace"))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+
     try:
         if path.name == MANIFEST and is_saved_run(path.parent):
             raise InputError(f"cannot write {path}: it is the saved run itself")
         with suppress(FileExistsError):  # writing names the cause better: the parent is not a folder
             path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", errors="replace")
+        path.write_bytes(content)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

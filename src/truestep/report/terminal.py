@@ -1,11 +1,12 @@
 """The report for a terminal: the answer first, and all of it on one screen."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, TextIO
 
 from truestep.analysis.profile import LoopProfile
 from truestep.findings.engine import is_aside
-from truestep.findings.model import Finding, Fix
+from truestep.findings.model import Edit, Finding, Fix
 from truestep.report import ansi, headline, inside_wording, run_wording, wording
 from truestep.report.ansi import (
     ADDED,
@@ -195,13 +196,7 @@ class _Screen:
         lines += [
             [Piece(f"       {printable(code)}", CODE)] for code in (finding.fix.sketch or "").splitlines()
         ]
-        for path, rows in diff_of(finding.fix.edits):
-            lines.append([Piece(f"   --- {printable(path)}", DIM)])
-            for sign, at, text in rows:
-                lines.append(
-                    [Piece(f"{at or '':>6} ", DIM), Piece(f"{sign} {printable(text)}", _SIGNS[sign])]
-                )
-        return lines
+        return lines + diff_lines(finding.fix.edits)
 
     def _split(self, amounts: _Amounts) -> list[Line]:
         if not self._report.loops:
@@ -245,6 +240,15 @@ class _Screen:
         for warning in report.warnings:
             lines += self._say(warning, CAUTION, "Warning: ", hang=2)
         return lines
+
+
+def diff_lines(edits: Sequence[Edit]) -> list[Line]:
+    lines: list[Line] = []
+    for path, rows in diff_of(edits):
+        lines.append([Piece(f"   --- {printable(path)}", DIM)])
+        for sign, at, text in rows:
+            lines.append([Piece(f"{at or '':>6} ", DIM), Piece(f"{sign} {printable(text)}", _SIGNS[sign])])
+    return lines
 
 
 def _shares(loop: LoopProfile) -> str:

@@ -20,10 +20,8 @@ from truestep.errors import InputError
 from truestep.runner.final_report import FinalReport, Outputs
 
 
-def recorder_for(
-    target: Target, steps: int | None, seconds: float | None, windowed: bool, outputs: Outputs
-) -> Recorder:
-    plan = RunPlan(
+def plan_for(target: Target, steps: int | None, seconds: float | None, windowed: bool) -> RunPlan:
+    return RunPlan(
         title=str(target),
         start=os.getcwd(),
         command=[os.fsencode(word) for word in (*["-m"] * target.module, target.name, *target.args)],
@@ -33,6 +31,13 @@ def recorder_for(
         seconds=seconds,
         windowed=windowed,
     )
+
+
+def recorder_for(
+    target: Target, steps: int | None, seconds: float | None, windowed: bool, outputs: Outputs
+) -> Recorder:
+    plan = plan_for(target, steps, seconds, windowed)
+
     if launch := launch_of(os.environ):
         note = note_of(launch)
         # Some launchers start one process on each machine, which then starts that machine's ranks.

@@ -1,7 +1,15 @@
 """What the parts of `tune` hand to each other."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from truestep.capture.process.stretch import LoopName
+from truestep.findings.model import Finding
+
+ONE_PROCESS = (
+    "tune cannot try a job of several processes yet. Give it the script with one device, and no launcher"
+)
 
 Results = Literal["identical", "rounding", "same-distribution", "lower-precision", "different", "unchecked"]
 
@@ -20,4 +28,63 @@ class Verdict:
 
 
 class RunFailed(Exception):
-    """The script crashed, hung or ran out of memory. The message says which, as a clause."""
+    """The script crashed, hung or ran out of memory. The message says which, to follow "the script"."""
+
+    def __init__(self, message: str, version: object = None, output: str = "") -> None:
+        super().__init__(message)
+        self.version, self.output = version, output  # the one that failed, and the end of what it printed
+
+
+class OutOfTime(BaseException):
+    """The budget is spent. Like KeyboardInterrupt, it passes `except Exception`."""
+
+
+class Gain(NamedTuple):
+    """How many times as fast, with a 95% interval."""
+
+    ratio: float = 1.0
+    low: float = 1.0
+    high: float = 1.0
+
+
+@dataclass(eq=False)
+class Trial:
+    """Filled in as it goes, so that one which is cut short still says what it found."""
+
+    finding: Finding  # its edits are to the version that was kept before it
+    where: str | None  # in the files as the user has them
+    loop: LoopName  # that it is meant for
+    kept: bool = False
+    was_unclear: bool = False  # it was dropped only for want of a gain
+    gain: Gain | None = None
+    verdict: Verdict = Verdict("unchecked")
+    reason: str | None = None  # why it was dropped
+    compiling: float = 0.0  # seconds that it adds, with no cache
+    start_up: float = 0.0  # other seconds that it adds before the steps reach their pace
+
+
+@dataclass
+class Tuning:
+    """The answer. Times are None where no loop was timed."""
+
+    title: str
+    protected: bool
+    trials: list[Trial] = field(default_factory=list)
+    ending: Literal["finished", "budget", "interrupted"] = "finished"
+    loop: str | None = None  # the costliest, in words
+    before_ms: float | None = None
+    after_ms: float | None = None
+    gain: Gain = Gain()  # noqa: RUF009
+    runs: int = 0  # of each version in the final measurement; 0 where the gain is that of the trials
+    start_up: float = 0.0  # seconds that the patch adds
+    break_even: int | None = None  # the step of the costliest loop at which those are won back
+    length: float | None = None  # seconds in all the unedited run's loops, where that is known
+    unreached: bool = False  # the script goes on beyond where any trial stopped
+    patch: bytes = b""
+    root: str = "."  # where the patch applies
+    untried: Sequence[Finding] = ()  # faults with no edit that may be tried, and lower precision
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def kept(self) -> list[Trial]:
+        return [each for each in self.trials if each.kept]

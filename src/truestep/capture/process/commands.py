@@ -36,10 +36,14 @@ _ENTRY_POINT = re.compile(rb"(?ms)^\s*from ([\w.]+) import (\w+)$.*\bsys\.exit\(
 _LONGEST_STUB = 2048  # bytes: an installer writes about ten lines
 
 
-def resolve(target: Target, options: Sequence[str]) -> Target:
-    """What to run for `target`. `options` are those of `truestep run`, for the command in the error."""
+class IsLauncher(InputError):
+    """The command starts the program that was meant."""
+
+
+def resolve(target: Target, options: Sequence[str], verb: str = "run") -> Target:
+    """What to run for `target`. `verb` and `options` are truestep's, for the command in the error."""
     name, args = target.name, list(target.args)
-    rewriter = _CommandRewriter(["run", *map(shlex.quote, options)], _is_runnable, shlex.quote)
+    rewriter = _CommandRewriter([verb, *map(shlex.quote, options)], _is_runnable, shlex.quote)
     if target.module:
         if _launcher([name, *args]):
             raise _launcher_first(rewriter.for_command([_python(), "-m", name, *args]))
@@ -78,13 +82,13 @@ def entry_point_of(path: str) -> str | None:
     return found[1].decode() if found else None
 
 
-def _launcher_first(command: str | None) -> InputError:
+def _launcher_first(command: str | None) -> IsLauncher:
     if command is None:
-        return InputError(
+        return IsLauncher(
             "found no script among the launcher's arguments. The launcher comes first, as in: "
             "torchrun [ITS OPTIONS] -m truestep run [OPTIONS] SCRIPT"
         )
-    return InputError(f"put the launcher first: {command}")
+    return IsLauncher(f"put the launcher first: {command}")
 
 
 @dataclass
@@ -179,7 +183,7 @@ def _edit_for(path: str, run: list[str]) -> str:
         is_passive = not words or words[0] == "echo" or words[0].startswith("#")
         if not is_passive and (command := _CommandRewriter(run, is_runnable, str).for_command(words)):
             return f". Run it by itself, with its command on line {number} changed to: {command}"
-    return ". Where it starts Python, put -m truestep run before the script"
+    return f". Where it starts Python, put -m truestep {run[0]} before the script"
 
 
 def _locate(name: str) -> str | None:

@@ -46,11 +46,16 @@ class RunPlan(Struct, kw_only=True):
 
 class Recorder:
     def __init__(
-        self, plan: RunPlan, folder: Path, note: RankNote | None = None, follows: bool = False
+        self,
+        plan: RunPlan,
+        folder: Path,
+        note: RankNote | None = None,
+        follows: bool = False,
+        limits: RankLimits | None = None,
     ) -> None:
         """With a `note` this is a rank, and `folder` its own. With `follows`, it may launch ranks."""
         self.plan = plan
-        self.limits = RankLimits(plan.steps, plan.seconds)
+        self.limits = RankLimits(plan.steps, plan.seconds) if limits is None else limits
         code = UserCode(plan.start, plan.own, plan.foreign)
         self.session = Session(plan.title, folder, code, self.limits, plan.windowed)
         self.session.note_command([os.fsdecode(word) for word in plan.command], plan.start)

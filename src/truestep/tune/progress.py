@@ -1,0 +1,57 @@
+"""What `tune` is doing: a line for each trial, and on a terminal one more that shows the present run."""
+
+import time
+from contextlib import suppress
+from typing import TextIO
+
+from truestep.report import ansi
+from truestep.report.ansi import DIM, GOOD, PLAIN
+from truestep.report.terminal import width_of
+from truestep.text import clip, printable
+from truestep.tune.model import Trial
+from truestep.tune.wording import named, outcome
+
+
+class TuneProgress:
+    def __init__(self, file: TextIO, budget: float) -> None:
+        self._file, self._budget, self._began = file, budget, time.monotonic()
+        self._subject, self._runs = "the script", 0
+
+    def say(self, text: str, style: str = DIM) -> None:
+        self.wipe()
+        with suppress(OSError):  # a closed stream must not cost the patch
+            ansi.write(ansi.paragraph(width_of(self._file), text, style, f"{self._spent:>5}  "), self._file)
+
+    def on_trial(self, trial: Trial) -> None:
+        self._subject, self._runs = named(trial.finding.id, trial.where), 0
+
+    def on_outcome(self, trial: Trial) -> None:
+        text = f"{'Kept' if trial.kept else 'Dropped'} {self._subject}: {outcome(trial)}."
+        self.say(text, GOOD if trial.kept else PLAIN)
+
+    def on_final(self) -> None:
+        self._subject, self._runs = "the patch", 0
+        self.say("Measuring the whole patch against the original.")
+
+    def on_run(self, doing: str) -> None:
+        self._runs += 1
+        self._show(
+            f"{self._spent:>5}  of {_clock(self._budget)}: {doing} for {self._subject}, run {self._runs}"
+        )
+
+    def wipe(self) -> None:
+        self._show("")
+
+    @property
+    def _spent(self) -> str:
+        return _clock(time.monotonic() - self._began)
+
+    def _show(self, text: str) -> None:
+        if ansi.is_terminal(self._file):
+            with suppress(OSError, UnicodeError):
+                self._file.write(f"\r\x1b[K{clip(printable(text), ansi.columns(self._file, 80) - 1)}")
+                self._file.flush()
+
+
+def _clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(int(seconds), 60))

@@ -1,0 +1,87 @@
+"""Timing two versions in turns, until an interval on the ratio of their times decides."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from truestep.compare.interval import student_t
+from truestep.tune.model import Gain
+
+_LEAST_GAIN = 1.03  # a smaller one is not worth a change to the code
+# Until runs have been repeated, they are taken to scatter by this much, on the evidence of so many.
+_PRIOR_SCATTER, _PRIOR_RUNS = 0.04, 2
+_SURELY = 1.01  # the interval must lie above this: it is looked at after each run, which favours chance
+_HOPE = 1.05  # an edit is given up once its gain would not reach this even with one standard error more
+_MOST_RUNS, _MOST_FINAL_RUNS = 5, 8  # of each version: the interval then narrows too slowly for the cost
+FEWEST_FINAL_RUNS = 3  # of each, so that the final interval rests on its own runs
+_PRECISE = 0.05  # of the time, either way: the final interval need be no narrower
+
+
+@dataclass
+class Scatter:
+    """How much repeated runs of one version have differed, in all races."""
+
+    groups: list[list[float]] = field(default_factory=list)  # logarithms of times
+
+    def variance(self, groups: Sequence[Sequence[float]] | None = None) -> tuple[float, int]:
+        """With its degrees of freedom."""
+        groups = [each for each in (self.groups if groups is None else groups) if each]
+        squares = sum((value - fmean(each)) ** 2 for each in groups for value in each)
+        freedom = _PRIOR_RUNS + sum(len(each) - 1 for each in groups)
+        return (_PRIOR_RUNS * _PRIOR_SCATTER**2 + squares) / freedom, freedom
+
+
+class Race:
+    def __init__(self, scatter: Scatter, before: Callable[[], float], after: Callable[[], float]) -> None:
+        """Each function makes a run, and gives its time."""
+        self._scatter, self._runs = scatter, (before, after)
+        self._times: tuple[list[float], list[float]] = ([], [])
+        scatter.groups += self._times
+
+    @property
+    def runs(self) -> int:
+        """That both versions have had."""
+        return min(map(len, self._times))
+
+    @property
+    def gain(self) -> Gain | None:
+        if not self.runs:
+            return None
+        ratio, (error, freedom) = self._ratio(), self._error()
+        factor = math.exp(student_t(freedom) * error)
+        return Gain(ratio, ratio / factor, ratio * factor)
+
+    def decide(self) -> bool:
+        """Whether the second version is faster by enough."""
+        while self.runs < _MOST_RUNS:
+            self._run_next()
+            if gain := self.gain:
+                # Its second run shows its start-up without what is cached after the first.
+                if gain.low > _SURELY and gain.ratio >= _LEAST_GAIN and self.runs > 1:
+                    return True
+                if gain.ratio * math.exp(self._error()[0]) < _HOPE:
+                    break
+        return False
+
+    def measure(self) -> None:
+        """It ends by the interval's width, and not by where that lies, so that the figure has no bias."""
+        while self.runs < FEWEST_FINAL_RUNS or (self.runs < _MOST_FINAL_RUNS and not self._is_precise()):
+            self._run_next()
+
+    def _is_precise(self) -> bool:
+        gain = self.gain
+        assert gain
+        return (1 / gain.low - 1 / gain.high) / 2 <= min(_PRECISE, abs(1 - 1 / gain.ratio))
+
+    def _run_next(self) -> None:
+        side = len(self._times[0]) > len(self._times[1])
+        self._times[side].append(math.log(self._runs[side]()))
+
+    def _ratio(self) -> float:
+        return math.exp(fmean(self._times[0]) - fmean(self._times[1]))
+
+    def _error(self) -> tuple[float, int]:
+        """A few runs can agree by luck, and one version can be noisier than the others."""
+        variance, freedom = max(self._scatter.variance(), self._scatter.variance(self._times))
+        return math.sqrt(sum(variance / len(each) for each in self._times)), freedom

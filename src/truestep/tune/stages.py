@@ -1,0 +1,80 @@
+"""A version that has been surveyed, and the runs that trials compare with it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from truestep.capture.process.stretch import Stop
+from truestep.tune.checks import Observed
+from truestep.tune.race import Race, Scatter
+from truestep.tune.runs import Runs, Survey
+from truestep.tune.versions import Version
+from truestep.tune.workload import Workload
+
+# A run is taken to hang once it has lasted so many times as long as it should, and so many seconds more.
+_OVERDUE, _GRACE = 4, 45.0
+_TIME_TO_COMPILE = 900.0  # seconds: a large model takes many minutes, so as a rule the budget ends it first
+
+
+@dataclass(eq=False)
+class Entrant:
+    """One version, as it is run up to one stop."""
+
+    runs: Runs
+    version: Version
+    stop: Stop | None
+    patience: float
+    timings: list[Workload] = field(default_factory=list)
+    _observed: Observed | None = None
+
+    def time(self) -> Workload:
+        self.timings.append(self.runs.timed(self.version, self.stop, self.patience))
+        return self.timings[-1]
+
+    @property
+    def observed(self) -> Observed:
+        if self._observed is None:
+            run = partial(self.runs.watched, self.version, self.stop, 2 * self.patience)
+            self._observed = Observed(run, str(self.runs.new_folder()))
+        return self._observed
+
+    @property
+    def start_up(self) -> float:
+        """Noise only adds to it, and so does filling a cache that stays on disk."""
+        return min(each.start_up for each in self.timings)
+
+
+@dataclass(eq=False)
+class Stage:
+    runs: Runs
+    version: Version
+    survey: Survey
+    entrants: dict[Stop | None, Entrant] = field(default_factory=dict)
+
+    @property
+    def workload(self) -> Workload:
+        return self.survey.workload
+
+    def seconds_to(self, stop: Stop | None) -> float:
+        """That a process takes to get there."""
+        return self.workload.start_up + self.workload.compiling + self.workload.seconds_until(stop)
+
+    def patience(self, stop: Stop | None, compiles: bool = False) -> float:
+        return (
+            _OVERDUE * self.seconds_to(stop)
+            + _GRACE
+            + _TIME_TO_COMPILE * (compiles or self.workload.compiling > 0)
+        )
+
+    def entrant(self, stop: Stop | None) -> Entrant:
+        return self.entrants.setdefault(stop, Entrant(self.runs, self.version, stop, self.patience(stop)))
+
+    def race(self, scatter: Scatter, own: Entrant, other: Entrant, beyond: Workload) -> Race:
+        """`beyond` stands for the other version in the loops that the stop leaves out."""
+        spare = own.timings[-1:]  # the last race's last run is as fresh as a new one
+
+        def scorer(run: Callable[[], Workload], rest: Workload) -> Callable[[], float]:
+            return lambda: self.workload.scaled(run(), own.timings[0], rest)
+
+        before = scorer(lambda: spare.pop() if spare else own.time(), self.workload)
+        return Race(scatter, before, scorer(other.time, beyond))

@@ -1,0 +1,121 @@
+"""What a run spent on each loop, and which stretch of it a trial must repeat to time that."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from truestep.analysis.sums import grouped
+from truestep.analysis.whole_run.strays import real_loops
+from truestep.analysis.whole_run.timing import timing_of
+from truestep.capture.process.stretch import LoopName, Stop
+from truestep.trace.saved.recording import LoopRecord, Recording
+
+_FEWEST_STEPS = 6  # the first is warm-up, the last may be cut, and one odd step must not decide
+# A stretch may be this many times as long as was asked, so as to hold whole epochs or the whole run.
+_STRETCHED = 2.0
+
+
+class LoopTime(NamedTuple):
+    steps: int
+    seconds: float  # as if every step went at the pace of those after the warm-up
+    epochs: int
+    began: float  # seconds into the run
+    ended: float
+
+    @property
+    def step_ms(self) -> float:
+        return 1000 * self.seconds / self.steps
+
+
+@dataclass(frozen=True)
+class Workload:
+    loops: Mapping[LoopName, LoopTime]
+    between: float  # seconds between their epochs
+    compiling: float  # seconds in torch.compile's compiler
+    whole: float  # seconds from the script's start to its end, without truestep's own
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Workload":
+        records = grouped((LoopName.of(each), each) for each in real_loops(recording) if each.rows)
+        return cls(
+            {name: _loop_time(own, recording.began) for name, own in records.items()},
+            sum(time for own in records.values() for each in own for time in each.between.values()) / 1e9,
+            sum(each.compiling for each in recording.loops) / 1e9,
+            recording.seconds - recording.own_time / 1e9,
+        )
+
+    @property
+    def seconds(self) -> float:
+        """All that a longer run would have more of."""
+        return sum(each.seconds for each in self.loops.values()) + self.between
+
+    @property
+    def start_up(self) -> float:
+        """The rest, but for compiling."""
+        return self.whole - self.seconds - self.compiling
+
+    @property
+    def costliest(self) -> LoopName:
+        return max(self.loops, key=lambda name: self.loops[name].seconds)
+
+    def stop_for(self, names: Iterable[LoopName], seconds: float, end: Stop | None) -> Stop | None:
+        """Where a run has spent about so long in the last of these loops to begin. This one went to `end`."""
+        name = max(names, key=lambda name: self.loops[name].began)
+        loop = self.loops[name]
+        if self.seconds <= _STRETCHED * seconds:
+            return end
+        epoch, pace = (
+            loop.steps / max(loop.epochs, 1),
+            max(loop.ended - loop.began, loop.seconds) / loop.steps,
+        )
+        # Between its epochs other loops may run, which cost the trial as much.
+        steps = max(seconds / pace, min(epoch, 1000 * seconds / (loop.step_ms or 1)), _FEWEST_STEPS)
+        if loop.epochs > 1 and name.kind == "train" and epoch <= _STRETCHED * steps:
+            steps = max(round(steps / epoch), 1) * epoch + 1
+        return Stop(name, min(math.ceil(steps), loop.steps))
+
+    def seconds_until(self, stop: Stop | None) -> float:
+        """From the first step."""
+        first = min(each.began for each in self.loops.values())
+        if stop is None or stop.loop not in self.loops:
+            return self.seconds
+        loop = self.loops[stop.loop]
+        return min(loop.began - first + (loop.ended - loop.began) * stop.steps / loop.steps, self.seconds)
+
+    def scaled(self, stretch: "Workload", reference: "Workload", own: "Workload") -> float:
+        """The seconds that this run's steps would take at the pace of a shorter `stretch` of some version.
+
+        `reference` is the same stretch of this run's version. The loops that it does not reach are taken
+        from `own`, a run as long as this one.
+        """
+        scales = {
+            name: self.loops[name].steps / each.steps
+            for name, each in reference.loops.items()
+            if name in self.loops
+        }
+        usual = scales.get(reference.costliest, 1.0)
+        total = stretch.between * usual
+        for name, each in stretch.loops.items():
+            # An edit may join an evaluation's steps, or make it rarer, but never spares training any.
+            steps = reference.loops[name].steps if name.kind == "train" and name in scales else each.steps
+            total += each.seconds * steps / each.steps * scales.get(name, usual)
+        unreached = own.loops.keys() - reference.loops.keys() - stretch.loops.keys()
+        return total + sum(own.loops[name].seconds for name in unreached)
+
+
+def _loop_time(records: list[LoopRecord], began: int) -> LoopTime:
+    return LoopTime(
+        steps=sum(row.count for each in records for row in each.rows),
+        seconds=sum(map(_seconds, records)),
+        epochs=sum(each.epochs for each in records),
+        began=(min(each.began or began for each in records) - began) / 1e9,
+        ended=(max(each.ended for each in records) - began) / 1e9,
+    )
+
+
+def _seconds(record: LoopRecord) -> float:
+    timing = timing_of(record)
+    if timing.timed:
+        return timing.step_ms * timing.all_steps / 1000
+    return sum(row.step - row.compiling for row in record.rows) / 1e9
