@@ -1,6 +1,7 @@
 """What truestep.Loader would make of a DataLoader, found by looking only. For the profiler's findings."""
 
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -29,6 +30,8 @@ class Advice:
     # What may keep it off the fast path, such as the dataset's class. For a Loader, what does.
     obstacles: tuple[str, ...]
     default_collate: bool
+    # Without cache=True it is sure to go through torch's DataLoader.
+    stays_slow: bool = False
 
 
 def advise(loader: DataLoader[Any]) -> Advice:
@@ -71,4 +74,12 @@ def _advise(loader: DataLoader[Any]) -> Advice:
         per_sample_transforms=slow,
         obstacles=tuple(dict.fromkeys(found)),
         default_collate=collate_fn is default_collate,
+        stays_slow=not map_style
+        or loader.batch_sampler is None
+        or not (fast or all(map(_may_follow, leaves))),
     )
+
+
+def _may_follow(dataset: Any) -> bool:
+    method = getattr(type(dataset), "__getitem__", None)
+    return isinstance(method, FunctionType) and not hasattr(type(dataset), "__getitems__")

@@ -168,6 +168,30 @@ def is_steady(fetching: Fetching) -> bool:
     return True
 
 
+def may_be_copied(fetching: Fetching) -> bool:
+    """Whether workers, each with a copy of the dataset for as long as it lives, give the same samples."""
+    reads = set(fetching.facts.reads or ())
+    if fetching.facts.reads is None or fetching.facts.iterable:
+        return is_steady(fetching)
+    return is_steady(fetching) or not (is_changed(fetching, reads) or _changes_variable(fetching, reads))
+
+
+def _changes_variable(fetching: Fetching, names: set[str]) -> bool:
+    """Whether a loop, or a function whose own it is not, changes a variable with one of these names."""
+    for file in fetching.loop.source.files.values():
+        for node in filter(None, map(_changed_by, file.parents)):
+            while isinstance(node, ast.Subscript | ast.Attribute):
+                node = node.value
+            if isinstance(node, ast.Name) and node.id in names and not file.imported(node):
+                around, scope = list(file.above(node)), file.variable(node)[0]
+                function = next((each for each in around if isinstance(each, FunctionNode)), file.tree)
+                if function is not scope or (
+                    scope is file.tree and any(isinstance(n, LoopNode) for n in around)
+                ):
+                    return True
+    return False
+
+
 def is_changed(fetching: Fetching, attributes: set[str], variables: set[str] | None = None) -> bool:
     """Whether a loop, or a method other than `__init__`, assigns to one of these or changes it in place."""
     for file in fetching.loop.source.files.values():

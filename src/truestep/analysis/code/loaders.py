@@ -5,12 +5,24 @@ from typing import NamedTuple
 
 from truestep.analysis.code.flow import for_loop
 from truestep.analysis.code.reach import WRAPPERS, ends_of, is_shared
+from truestep.analysis.code.trainer_calls import trainer_of
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.views.fetching import Fetching
-from truestep.source import LoopNode, SourceLine, argument, called, calls_in, items_of, names_in, walk
+from truestep.source import (
+    LoopNode,
+    SourceLine,
+    argument,
+    bound_by,
+    called,
+    calls_in,
+    items_of,
+    names_in,
+    walk,
+)
 
 POSITIONS = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn")
 _LOADERS = ("DataLoader", "Loader")
+_READING = ("__getitem__", "__iter__")
 _SCOPES = (ast.Lambda, ast.ListComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -20,8 +32,8 @@ class Construction(NamedTuple):
     each_epoch: bool  # a new loader is made for each
 
 
-def construction_of(fetching: Fetching) -> Construction | None:
-    """None unless one call alone can be the one that made the loader."""
+def construction_of(fetching: Fetching, anywhere: bool = False) -> Construction | None:
+    """None unless one call alone can be the one that made the loader. `anywhere`: in a comprehension too."""
     loop = fetching.loop
     line = loop.source.at(loop.stacks.frame(fetching.loader.made))
     calls = [(line, call) for call in calls_in(line.code) if _makes_loader(line, call)]
@@ -29,7 +41,7 @@ def construction_of(fetching: Fetching) -> Construction | None:
         calls = [each for each in calls if _fits(each[1], fetching)]
     if fetching.loader.made < 0:
         calls = _guessed(fetching)
-    if len(calls) != 1 or not _is_plain(calls[0][1], calls[0][0]):
+    if len(calls) != 1 or not _is_plain(calls[0][1], None if anywhere else calls[0][0].code):
         return None
     line, call = calls[0]
     if fetching.loader.made >= 0 and loop.record.epochs > 1:
@@ -73,14 +85,30 @@ def serves_loop_alone(loop: LoopProfile, made: Construction, batches_change: boo
     return alone and bool(ends & takes)
 
 
+def serves_like_datasets(fetching: Fetching, made: Construction) -> bool:
+    """Whether the call is known to have made this loader, and what suits its dataset suits any other's.
+
+    Those for evaluation are taken to do no more than the one for training, if they are of its class.
+    """
+    loop = fetching.loop
+    if fetching.loader.made < 0:
+        return False
+    classes = (n for file in loop.source.files.values() for n in file.parents if isinstance(n, ast.ClassDef))
+    datasets = {each.name for each in classes if any(getattr(n, "name", "") in _READING for n in each.body)}
+    is_alike = loop.kind == "train" and datasets <= {fetching.loader.dataset}
+    return is_alike or not is_shared(loop, made.line, made.call)
+
+
 def made_each_epoch(fetching: Fetching) -> bool:
-    made = construction_of(fetching)
+    made = construction_of(fetching, anywhere=True)
     return fetching.loader.remade or (made is not None and made.each_epoch)
 
 
 def made_by_trainer(loop: LoopProfile) -> bool:
     """Whether Hugging Face's Trainer makes the loader, from its arguments."""
-    return loop.line.loop is None and any(loop.source.mentions("TrainingArguments("))
+    if not loop.record.intake.callers:
+        return loop.line.loop is None and any(loop.source.mentions("TrainingArguments("))
+    return trainer_of(loop) == "transformers" and not any(loop.source.mentions("_dataloader("))
 
 
 def loader_name(loop: LoopProfile) -> str | None:
@@ -123,6 +151,33 @@ def uploads_all(loop: LoopProfile) -> bool:
     return True
 
 
+def upload_target(loop: LoopProfile, line: SourceLine) -> str | None:
+    """The code for the one device to which the loop sends all of a batch, if it means the same on a line."""
+    batch, targets = names_in(getattr(loop.line.loop, "target", None)), set[str | None]()
+    for call in calls_in(loop.line.loop):
+        if called(call) in ("to", "cuda") and names_in(_moved_or_measured(call)) & batch:
+            device = argument(call, 0, "device")
+            if called(call) == "cuda" or isinstance(device, ast.Constant):
+                plain = '"cuda"' if device is None else None
+                targets.add(plain if called(call) == "cuda" else ast.unparse(device or call))
+            else:
+                targets.add(
+                    device.id if isinstance(device, ast.Name) and _is_same(loop, device, line) else None
+                )
+    return targets.pop() if len(targets) == 1 and uploads_all(loop) else None
+
+
+def _is_same(loop: LoopProfile, name: ast.Name, line: SourceLine) -> bool:
+    """Whether a variable of the loop's has its last value by the time of a line."""
+    file = loop.line.file
+    scope = file.variable(name)[0]
+    if line.file is not file or name.id not in line.visible or scope not in (line.scope, file.tree):
+        return False
+    bound = [node for _, node in loop.source.namesakes(file, name) if bound_by(node)]
+    hidden = scope is not line.scope and (line.scope, name.id) in file.variables
+    return not hidden and all(getattr(node, "lineno", 0) < line.number for node in bound)
+
+
 def _moved_or_measured(node: ast.AST) -> ast.expr | None:
     """The `x` of `x.to(device)`, `x.cuda()`, `x[0].shape` or `len(x)`."""
     match node:
@@ -137,9 +192,9 @@ def _moved_or_measured(node: ast.AST) -> ast.expr | None:
     return None
 
 
-def _is_plain(call: ast.Call, line: SourceLine) -> bool:
+def _is_plain(call: ast.Call, statement: ast.AST | None) -> bool:
     """Whether its arguments are all spelled out, and mean the same outside the statement."""
-    enclosed = any(call in calls_in(node) for node in walk(line.code) if isinstance(node, _SCOPES))
+    enclosed = any(call in calls_in(node) for node in walk(statement) if isinstance(node, _SCOPES))
     unpacked = sum(each.arg is None for each in call.keywords)
     return not enclosed and unpacked < 2 and not any(isinstance(each, ast.Starred) for each in call.args)
 

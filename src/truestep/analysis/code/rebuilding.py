@@ -94,6 +94,13 @@ def tensors_made_of(source: Source, file: SourceFile, listing: ast.Call) -> list
     return found
 
 
+def lists_for(source: Source, maker: SourceLine, taker: SourceLine) -> bool:
+    """Whether one statement calls `tolist`, and another makes a tensor of that."""
+    listings = (call for call in calls_in(maker.code) if called(call) == "tolist")
+    takers = {each for call in listings for each in tensors_made_of(source, maker.file, call)}
+    return not takers.isdisjoint(calls_in(taker.code))
+
+
 def serves_recorded_calls(loop: LoopProfile, statement: Statement) -> bool:
     """Whether it is given only the kind of data that was recorded. All samples count as one kind."""
     line, fetching = statement.line, loop.fetching

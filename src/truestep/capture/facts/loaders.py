@@ -109,6 +109,7 @@ def _facts(loader: object) -> LoaderFacts | None:
     """Called once for each loader, as its first epoch begins."""
     if not isinstance(loader, data.DataLoader):
         return None
+    from truestep.capture.facts.dataset_state import names_read
     from truestep.loader.advice import advise
 
     advice = advise(loader)
@@ -121,7 +122,10 @@ def _facts(loader: object) -> LoaderFacts | None:
         obstacles=list(advice.obstacles),
         shuffles=isinstance(loader.sampler, data.RandomSampler),
         iterable=isinstance(loader.dataset, data.IterableDataset),
+        stays_slow=advice.stays_slow,
     )
+    with contextlib.suppress(Exception):  # the user's classes can fail in any way
+        facts.reads = names_read(loader)
     dataset = loader.dataset
     while isinstance(dataset, data.Subset):
         dataset, facts.subsets = dataset.dataset, facts.subsets + 1

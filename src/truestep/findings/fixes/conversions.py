@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 
 from truestep.analysis.code.elements import COMPREHENSIONS, TO_TENSOR, TYPED, builds_list, has_comprehension
-from truestep.analysis.code.rebuilding import serves_recorded_calls
+from truestep.analysis.code.rebuilding import lists_for, serves_recorded_calls
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.views.statements import Statement
 from truestep.findings.fixes.editing import Insert, fix, sketch
@@ -33,10 +33,10 @@ def converted_whole(loop: LoopProfile, group: list[Statement], looping: bool = F
     simple = sorted((e for e in costly if isinstance(e.line.code, ast.stmt)), key=lambda e: e.line.number)
     listed = any(builds_list(loop, statement) for statement in costly)
     joins = not (looping or listed or any(map(_computes, _elements(first))))
-    code = without_lists_between(loop, simple) or [
-        insert for each in simple if (insert := at_once(loop, each, joins))
-    ]
-    if code:
+    makers = [each for each in loop.statements.all if lists_for(loop.source, each.line, first.line)]
+    if code := without_lists_between(loop, list(dict.fromkeys([*simple, *makers]))):
+        return fix(_WHOLE, *code, sure=all(serves_recorded_calls(loop, each) for each in [*simple, *makers]))
+    if code := [insert for each in simple if (insert := at_once(loop, each, joins))]:
         advice = _JOINED if all("np.array(" in each.code for each in code) else _WHOLE
         return fix(advice, *code, sure=all(serves_recorded_calls(loop, each) for each in simple))
 

@@ -2,9 +2,9 @@
 
 import ast
 from collections.abc import Sequence
-from dataclasses import replace
 
 from truestep.analysis.code.flow import for_loop
+from truestep.analysis.code.loader_names import names_behind
 from truestep.analysis.code.loaders import (
     POSITIONS,
     construction_of,
@@ -12,13 +12,16 @@ from truestep.analysis.code.loaders import (
     made_by_trainer,
     made_each_epoch,
     reopening,
+    serves_like_datasets,
     serves_loop_alone,
 )
 from truestep.analysis.code.reach import stays_bound
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.views.fetching import Fetching
 from truestep.findings.fixes.editing import Insert, fix, sketch
-from truestep.findings.fixes.rewriting import Rewrite, spread, with_arguments
+from truestep.findings.fixes.keywords import with_options
+from truestep.findings.fixes.rewriting import Rewrite, with_arguments
+from truestep.findings.fixes.trainers import KEEPING, WORKERS, set_training_arguments
 from truestep.findings.model import Fix
 from truestep.findings.phrases import line_name
 from truestep.source import SourceLine, argument, calls_in, names_in, own_nodes
@@ -32,16 +35,17 @@ WORKER_OPTIONS = (
     "multiprocessing_context",
     "timeout",
 )
-_WIDTH = 92  # characters: a line that grows past this would wrap in a terminal's diff
+_OWN_OPTIONS = ("dataset", "device", "transform", "batch_transform", "cache")  # DataLoader has none to unpack
 COPIES = " Each worker has its own copy of the dataset, which matters if that keeps state or an open file."
 
 
 class LoaderCall:
     """The call that made a loop's loader. Where that was not found, changes to it are sketches."""
 
-    def __init__(self, fetching: Fetching) -> None:
+    def __init__(self, fetching: Fetching, anywhere: bool = False) -> None:
+        """`anywhere` is for changes that put no code before it."""
         loop, self._fetching = fetching.loop, fetching
-        self.made = made = construction_of(fetching)
+        self.made = made = construction_of(fetching, anywhere)
         self.line = made.line if made else loop.source.at(fetching.frame)
         self._name = loader_name(loop) or "loader"
         self.options = {"dataset": f"{self._name}.dataset", "batch_sampler": f"{self._name}.batch_sampler"}
@@ -66,47 +70,57 @@ class LoaderCall:
             ]
             function = function or ("truestep.Loader" if self._fetching.is_ours else "DataLoader")
             return sketch(advice, *before, f"{self._name} = {function}({', '.join(given)})", at=self.line)
-        call, rewrite = self.made.call, Rewrite(self.line)
-        # What is unpacked into the call may hold the same options, and a call takes each but once.
-        if "**" in self.options and (clashing := [name for name in WORKER_OPTIONS if changes.get(name)]):
-            pairs = ", ".join(f'"{name}": {changes[name]}' for name in clashing)
-            changes |= dict.fromkeys(clashing) | {"**": f"{{**{self.options['**']}, {pairs}}}"}
+        call = self.made.call
         if len(call.args) > POSITIONS.index("num_workers") and changes.get("num_workers", "") is None:
             changes["num_workers"] = "0"
-        if function:
-            rewrite.replace(call.func, function)
-        rewrite.replace(call, new := with_arguments(rewrite.text(call), changes, POSITIONS))
-        insert = rewrite.insert()
-        if "\n" not in insert.code and len(insert.code) > max(_WIDTH, len(self.line.text.strip())):
-            insert = replace(insert, code=insert.code.replace(new, spread(new)))
+        insert = with_options(self.line, call, changes, POSITIONS, function, _OWN_OPTIONS)
         sure = serves_loop_alone(self._fetching.loop, self.made, bool({"dataset", "device"} & changes.keys()))
+        if changes.keys().isdisjoint(_OWN_OPTIONS):
+            sure = sure or serves_like_datasets(self._fetching, self.made)
         return fix(advice, *(Insert(self.line, code, "before") for code in before), insert, sure=sure)
+
+
+def one_word(loop: LoopProfile) -> Fix:
+    """For each of a loop's loaders that may gain. It is right for any other that the same words make."""
+    rewrites: dict[ast.stmt | None, Rewrite] = {}
+    for loader in loop.record.loaders:
+        facts = loader.facts
+        if loader.loader == "DataLoader" and facts and facts.cacheable and not facts.stays_slow:
+            for line, node in names_behind(loop, loader):
+                rewrites.setdefault(line.innermost, Rewrite(line)).replace(node, "truestep.Loader")
+    return fix(
+        "Use `truestep.Loader`, which makes a batch at a time.", *(e.insert() for e in rewrites.values())
+    )
+
+
+def without_workers(call: LoaderCall) -> dict[str, str | None]:
+    """Options that are unpacked into the call cannot be left out, only set."""
+    off = {"num_workers": "0", "persistent_workers": "False", "prefetch_factor": "None"}
+    return dict.fromkeys(WORKER_OPTIONS) | (off if "**" in call.options or not call.made else {})
 
 
 def set_workers(fetching: Fetching, count: int, keep: bool, doubt: str) -> Fix:
     advice = "Have workers prepare batches while the model runs" if count else "Do without workers"
     if made_by_trainer(fetching.loop):
-        options = f"dataloader_num_workers={count}, dataloader_persistent_workers={keep}"
-        return sketch(
-            f"{advice}: the Trainer makes this loader.{doubt}", f"TrainingArguments(..., {options})"
+        options = {WORKERS: str(count)} | ({KEEPING: str(keep)} if keep or not count else {})
+        options |= {} if count else {"dataloader_prefetch_factor": "None"}
+        return set_training_arguments(
+            fetching.loop, f"{advice}: the Trainer makes this loader.{doubt}", options
         )
-    call = LoaderCall(fetching)
+    call = LoaderCall(fetching, anywhere=True)
     changes: dict[str, str | None] = {
         "num_workers": str(count),
         **({"persistent_workers": "True"} if keep else {}),
     }
-    if not count:
-        # Options that are unpacked into the call cannot be left out, only set.
-        off = {"num_workers": "0", "persistent_workers": "False", "prefetch_factor": "None"}
-        changes = dict.fromkeys(WORKER_OPTIONS) | (off if "**" in call.options or not call.made else {})
+    changes = changes if count else without_workers(call)
     return call.changed(f"{advice}: make this loader {call.place}.{doubt}", changes)
 
 
 def keeping_workers(fetching: Fetching) -> Fix:
-    call, stale = LoaderCall(fetching), "They will not see later changes to the dataset."
+    call, stale = LoaderCall(fetching, anywhere=True), "They will not see later changes to the dataset."
     if made_by_trainer(fetching.loop):
         advice = f"Have the Trainer keep its workers. {stale}"
-        return sketch(advice, "TrainingArguments(..., dataloader_persistent_workers=True)")
+        return set_training_arguments(fetching.loop, advice, {KEEPING: "True"})
     # Without workers, which a flag may ask for, DataLoader refuses to keep them.
     count = call.options.get("num_workers")
     count = count or (f'{call.options["**"]}.get("num_workers", 0)' if "**" in call.options else "1")

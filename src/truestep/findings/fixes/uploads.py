@@ -7,6 +7,7 @@ from truestep.analysis.code.reach import is_shared
 from truestep.analysis.profile import LoopProfile
 from truestep.findings.fixes.editing import fix, sketch
 from truestep.findings.fixes.loaders import LoaderCall
+from truestep.findings.fixes.trainers import set_training_arguments
 from truestep.findings.fixes.waits import non_blocking
 from truestep.findings.model import Fix
 
@@ -15,15 +16,17 @@ def pin_and_release(loop: LoopProfile, stacks: Sequence[int], pins: bool) -> Fix
     """`stacks` are those of the uploads. `pins` says that their memory is pageable."""
     advice = "Upload from pinned memory, without blocking." if pins else "Upload without blocking."
     if made_by_trainer(loop):
-        options = 'dataloader_pin_memory=True, accelerator_config={"non_blocking": True}'
-        return sketch(advice, f"TrainingArguments(..., {options})")
+        options = {"dataloader_pin_memory": "True"} if pins else {}
+        return set_training_arguments(
+            loop, advice, options | {"accelerator_config": '{"non_blocking": True}'}
+        )
     found = [non_blocking(loop, stack) for stack in stacks if _blocks(loop, stack)]
     inserts = list(filter(None, found))
     parts = [fix(advice, *inserts, sure=not any(is_shared(loop, each.line) for each in inserts))]
     if not all(found):
         parts.append(sketch(advice, "x = x.to(device, non_blocking=True)"))
     if pins and (fetching := loop.fetching) and not (fetching.is_ours or fetching.loader.pin_memory):
-        parts.insert(0, LoaderCall(fetching).changed(advice, {"pin_memory": "True"}))
+        parts.insert(0, LoaderCall(fetching, anywhere=True).changed(advice, {"pin_memory": "True"}))
     elif pins:
         parts.insert(0, sketch(advice, "x = x.pin_memory()  # once, or by a DataLoader's `pin_memory=True`"))
     if any(each.sketch for each in parts):

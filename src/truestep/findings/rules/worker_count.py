@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from truestep.analysis.code.datasets import is_steady
+from truestep.analysis.code.datasets import may_be_copied
 from truestep.analysis.code.loaders import made_each_epoch
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.replay.replay import Change
@@ -118,7 +118,7 @@ def _best_cure(loop: LoopProfile) -> float:
 
 
 def _finding(fetching: Fetching, frame: Frame | None, why: str, count: int, change: Change) -> Finding:
-    steady = is_steady(fetching)
+    steady = may_be_copied(fetching)
     doubt = "" if steady or (count and fetching.workers) else COPIES
     fix = set_workers(fetching, count, bool(count and steady and not made_each_epoch(fetching)), doubt)
     return Finding("worker-count", frame, why, fix, change, bool(doubt), alternative=count > 0)

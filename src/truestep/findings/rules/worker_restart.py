@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import inf
 
-from truestep.analysis.code.datasets import is_steady
+from truestep.analysis.code.datasets import may_be_copied
 from truestep.analysis.code.loaders import made_each_epoch, reopened
 from truestep.analysis.ledger import Charge
 from truestep.analysis.profile import LoopProfile
@@ -50,7 +50,7 @@ def _for_each_epoch(fetching: Fetching, ms: float) -> Finding:
         f"{cost(fetching.loop, ms)}."
     )
     change = fetching.taking(fetching.ms - ms, stalls=True)
-    changes = made_each_epoch(fetching) or not is_steady(fetching)
+    changes = made_each_epoch(fetching) or not may_be_copied(fetching)
     frame, covers = fetching.made("loader"), frozenset(filter(None, [fetching.frame]))
     return Finding("worker-restart", frame, why, keeping_workers(fetching), change, changes, covers=covers)
 

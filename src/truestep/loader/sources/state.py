@@ -6,7 +6,7 @@ import operator
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from itertools import islice
@@ -22,7 +22,7 @@ _SEEDING = (
     *("seed", "manual_seed", "manual_seed_all", "initial_seed", "get_state", "random", "cuda", "int"),
     *("utils", "data", "get_worker_info", "id", "isinstance", "Callable"),
 )
-_MOST_OBJECTS = 20_000
+MOST_OBJECTS = 20_000
 _MOST_MEMBERS, _SAMPLED = 256, 16  # a larger container holds samples, of which only a few are searched
 _MOST_BYTES_SUMMED = 16 << 20
 _LIBRARIES = (
@@ -41,15 +41,17 @@ _LIBRARIES = (
 _NOT_SETTINGS = {*_LIBRARIES, *sys.stdlib_module_names}
 
 
-def reachable(root: Any, skip: Sequence[Any] = ()) -> Iterator[tuple[str, Any]]:
+def reachable(
+    root: Any, skip: Sequence[Any] = (), leaf: Callable[[Any], bool] | None = None
+) -> Iterator[tuple[str, Any]]:
     """Each object, nearest first, with a name for it. Follows attributes, containers and the user's code."""
     queue, seen = deque([("self", root)]), {id(each): each for each in skip}
-    while queue and len(seen) < _MOST_OBJECTS:
+    while queue and len(seen) < MOST_OBJECTS:
         name, value = queue.popleft()
         if id(value) not in seen and not isinstance(value, (*_VALUES, ModuleType)):
             seen[id(value)] = value
             yield name, value
-            queue.extend(_neighbours(name, value))
+            queue.extend(() if leaf and leaf(value) else _neighbours(name, value))
 
 
 def state_of(step: Any) -> set[int]:
@@ -57,7 +59,7 @@ def state_of(step: Any) -> set[int]:
     found: set[int] = set()
     for _, value in reachable(step):
         if isinstance(value, FunctionType):
-            found.update(() if _is_library(value) else map(id, _rebound(value)))
+            found.update(() if is_library(value) else map(id, _rebound(value)))
         elif _is_changeable(value):
             found.add(id(value))
     return found
@@ -77,7 +79,7 @@ def share_state(steps: Sequence[Any]) -> bool:
 def mentions(root: Any, names: set[str]) -> bool:
     """Whether any code of the user's that the object can reach uses one of these names."""
     functions = (each for _, each in reachable(root) if isinstance(each, FunctionType))
-    return any(not _is_library(each) and not names.isdisjoint(_names(each.__code__)) for each in functions)
+    return any(not is_library(each) and not names.isdisjoint(_names(each.__code__)) for each in functions)
 
 
 def seeds_torch(steps: Sequence[Any]) -> bool:
@@ -99,7 +101,7 @@ def only_seeds(function: Any) -> bool:
     )
     named = dict(_named_by(function))
     harmless = all(
-        isinstance(value, int | str | ModuleType) or (_is_library(value) and name in _SEEDING)
+        isinstance(value, int | str | ModuleType) or (is_library(value) and name in _SEEDING)
         for name, value in named.items()
     )
     is_lightnings = function.__name__ == "pl_worker_init_function" and function.__module__.startswith(
@@ -158,12 +160,12 @@ def _neighbours(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, staticmethod | classmethod | property):
         yield name, value.fget if isinstance(value, property) else value.__func__
     elif isinstance(value, FunctionType):
-        if not _is_library(value):
+        if not is_library(value):
             yield from _named_by(value)
             yield from _settings_in_modules(value)
     elif isinstance(value, type):
         for cls in value.__mro__:
-            if not _is_library(cls):
+            if not is_library(cls):
                 yield from (
                     (f"{cls.__name__}.{key}", item) for key, item in list(vars(cls).items()) if _is_own(key)
                 )
@@ -260,7 +262,7 @@ def _rebound(function: FunctionType) -> Iterator[Any]:
 
 def _is_changeable(value: Any) -> bool:
     if isinstance(value, type):
-        return not _is_library(value) and any(
+        return not is_library(value) and any(
             not callable(item) for key, item in vars(value).items() if _is_own(key)
         )
     if isinstance(value, tuple | frozenset | MethodType) or (
@@ -270,7 +272,7 @@ def _is_changeable(value: Any) -> bool:
     return not isinstance(value, Enum)
 
 
-def _is_library(code: Any) -> bool:
+def is_library(code: Any) -> bool:
     home = (
         code.__globals__.get("__name__")
         if isinstance(code, FunctionType)

@@ -31,6 +31,10 @@ class LoaderFacts(Struct, kw_only=True):
     shuffles: bool = False
     iterable: bool = False
     subsets: int = 0  # how many `Subset`s lie around the dataset
+    stays_slow: bool = False  # Loader is sure to hand it back to torch's DataLoader, unless it caches
+    # The attributes and variables that its samples depend on. None if they may depend on more, as on a file's
+    # position or a generator of the dataset's own.
+    reads: list[str] | None = None
     # The rest is about the dataset's attributes, by name.
     tensors: list[str] = []  # with a row for each sample
     arrays: list[str] = []  # likewise, from NumPy
