@@ -123,9 +123,9 @@ def assert_no_rule_failed(warnings):
     assert not failures, failures
 
 
-def truestep(*args, cwd, **options):
+def truestep(*args, cwd, timeout=120, **options):
     command = [sys.executable, "-m", "truestep", *map(str, args)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=120, **options)
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=timeout, **options)
 
 
 def run_json(script, *options, args=(), cwd=None):

@@ -65,17 +65,22 @@ def test_a_model_trained_on_digits_gets_a_right_report_and_a_saved_run(tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.retry("its findings and its gain rest on real times")
-def test_the_demo_finds_the_fault_mends_it_and_compares(tmp_path):
-    done = truestep("demo", cwd=tmp_path, env={**os.environ, "TMPDIR": str(tmp_path)})
+def test_the_demo_finds_the_fault_and_proves_its_cure(tmp_path):
+    done = truestep("demo", cwd=tmp_path, env={**os.environ, "TMPDIR": str(tmp_path)}, timeout=200)
     assert done.returncode == 0, done.stdout
-    slow, mended, compared = done.stdout.split("$ truestep ")[1:]
+    report, tuned = done.stdout.split("$ truestep ")[1:]
     # Which of the two it is depends on how the samples fall between two lines of `__getitem__`.
-    assert re.search(r"per-sample-(transform|loading) at slow.py", slow)
-    assert "truestep.Loader(" in slow.split("\n+ ")[-1]
-    assert "per-sample" not in mended
-    assert re.search(r"Gone: .* predicted gain \d+%, achieved \d+%", compared)
-    scores = re.findall(r"epoch 4: (\d+)% right", done.stdout)
-    assert int(scores[0]) == int(scores[1]) > 90
+    assert re.search(r"per-sample-(transform|loading) at slow.py", report)
+    assert "proven faster: truestep tune slow.py\n" in report
+    assert float(re.search(r"(?m)^([\d.]+) times as fast", tuned)[1]) > 1.3
+    assert "import truestep." in tuned
+
+    (folder,) = tmp_path.glob("truestep-demo-*")
+    subprocess.run(re.search(r"patch -p1 < .*", tuned)[0], shell=True, cwd=folder, check=True)
+    assert "truestep.Loader(" in (folder / "slow.py").read_text()
+    patched = subprocess.check_output([sys.executable, "slow.py"], cwd=folder, text=True)
+    scores = [int(re.search(r"epoch 4: (\d+)% right", each)[1]) for each in (report, patched)]
+    assert min(scores) > 90
 
 
 def test_a_module_runs_with_its_own_options(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import sys
 import time
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from truestep.trace.saved.job import find_job, rank_folders, read_note
 
 if TYPE_CHECKING:
     from truestep.analysis.profile import RunProfile
+    from truestep.report.model import Report
 
 # How long a script that launched ranks waits for them to end, in seconds: as a rule, and after a failure.
 _PATIENCE, _HURRIED_PATIENCE = 30.0, 2.0
@@ -123,6 +125,7 @@ class FinalReport:
                 notes[-1] += f"; to see it, open {self._shown(folder) / PAGE}"
                 if windows := [window for loop in report.loops for window in loop.windows]:
                     write_chrome_trace(windows[0], folder / PERFETTO, report.sources)
+        notes += _pointer_to_tune(run, report)
         print(file=stderr)
         untold = [warning for warning in report.warnings if warning not in session.told]
         print_report(replace(report, warnings=untold), stderr)
@@ -131,6 +134,16 @@ class FinalReport:
     def _shown(self, folder: Path) -> Path:
         start = self.recorder.plan.start
         return folder.relative_to(start) if folder.is_relative_to(start) else folder
+
+
+def _pointer_to_tune(run: "RunProfile", report: "Report") -> list[str]:
+    from truestep.findings.trying import candidates
+
+    is_one_process = max(run.ranks, run.world_size) == 1
+    if is_one_process and run.budget.ending != "raised" and candidates(report.loops, report.findings, False):
+        command = shlex.join(run.budget.command)
+        return [f"To try the edits, and get a patch that is proven faster: truestep tune {command}"]
+    return []
 
 
 def _all_ended(folder: Path) -> bool:

@@ -1,9 +1,10 @@
 """The process of one run of the script. Its order is in the folder where it saves what it records."""
 
 import contextlib
+import gc
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,13 +15,15 @@ from truestep.capture.hooks.patches import Patches
 from truestep.capture.process.children import watch_groups, watch_launches
 from truestep.capture.process.recorder import Recorder
 from truestep.capture.process.script import Target
-from truestep.capture.process.stretch import Stop, Stretch
+from truestep.capture.process.trial_limits import Stop, TrialLimits
 from truestep.capture.results.hooks import observe, seed_alike
 from truestep.capture.results.plan import Watch
+from truestep.collecting import seldom_collecting
 from truestep.own_imports import Apart
 from truestep.runner.recorded_script import plan_for, run_recorded
 
 ORDER, RECEIPT = "order.json", "receipt.json"
+_LARGE_IMPORTS = ("torch", "torch._dynamo")
 
 
 class Order(Struct, kw_only=True):
@@ -60,6 +63,14 @@ class _NoRanks:
         _leave(self._folder, Receipt(has_ranks=True))
 
 
+@contextlib.contextmanager
+def _collecting_once() -> Iterator[None]:
+    """That takes a fifth off imports, and leaves no collection owing to a step."""
+    with seldom_collecting():
+        yield
+    gc.collect()
+
+
 def _leave(folder: Path, receipt: Receipt) -> NoReturn:
     """At once: the shelter ends whatever the script has left running."""
     (folder / RECEIPT).write_bytes(msgspec.json.encode(receipt))
@@ -73,11 +84,12 @@ def main(path: str) -> NoReturn:
     folder = Path(path)
     order = msgspec.json.decode((folder / ORDER).read_bytes(), type=Order)
     name, *args = map(os.fsdecode, order.command)
-    target, stretch, patches = Target(name, args, order.module), Stretch(order.stop, order.look), Patches()
-    recorder = Recorder(plan_for(target, None, None, order.windowed), folder, limits=stretch)
-    stretch.code = recorder.session.places.code
+    target, limits, patches = Target(name, args, order.module), TrialLimits(order.stop, order.look), Patches()
+    recorder = Recorder(plan_for(target, None, None, order.windowed), folder, limits=limits)
+    limits.code = recorder.session.places.code
     watch_launches(patches, no_ranks := _NoRanks(folder))
     watch_groups(patches, no_ranks.on_group)
+    patches.after_import(dict.fromkeys(_LARGE_IMPORTS, lambda _module: None), _collecting_once)
     seed_alike(patches)
     save = observe(order.watch, patches) if order.watch else None
 
@@ -86,7 +98,7 @@ def main(path: str) -> NoReturn:
             with Apart():
                 save()
         was_stopped = recorder.session.times_stopped
-        _leave(folder, Receipt(stop=stretch.stop, done=stretch.done) if was_stopped else Receipt(done=1.0))
+        _leave(folder, Receipt(stop=limits.stop, done=limits.done) if was_stopped else Receipt(done=1.0))
 
     recorder.on_end = end
     run_recorded(target, recorder)

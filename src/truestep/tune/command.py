@@ -17,11 +17,8 @@ from truestep.tune.search import Search
 from truestep.tune.shelter import Shelter
 from truestep.tune.versions import Version
 
-_PROTECTED = (
-    "What it writes to files is thrown away. Common trackers are silenced, "
-    "but other effects over the network are not prevented."
-)
-_UNPROTECTED = "Your files are not protected: each of many runs may write to them."
+_NETWORK = "Common experiment trackers are silenced, but other effects over the network are not prevented."
+_UNPROTECTED = "Your files are not protected: each run may write to them."
 
 
 def tune_script(
@@ -40,10 +37,11 @@ def tune_script(
     with Shelter(unprotected) as shelter:
         tuning = Tuning(str(target), shelter.protects)
         progress.say(
-            f"Running {target} many times, for up to {duration(1000 * budget)}. "
-            "Ctrl-C ends with the best patch so far."
+            f"Running {target} many times, for up to {duration(1000 * budget)}; Ctrl-C ends with the best "
+            f"patch so far. {'What it writes to files is thrown away. ' * shelter.protects}{_NETWORK}"
         )
-        progress.say(_PROTECTED) if shelter.protects else progress.say(_UNPROTECTED, CAUTION)
+        if not shelter.protects:
+            progress.say(_UNPROTECTED, CAUTION)
         original = Version.on_disk(None if target.module else target.name)
         try:
             Search(Runs(target, shelter, deadline, progress), original, tuning, budget, lower_precision).run()

@@ -3,7 +3,7 @@
 import math
 from statistics import fmean
 
-from truestep.capture.process.stretch import Stop
+from truestep.capture.process.trial_limits import Stop
 from truestep.tune.model import Gain, Tuning
 from truestep.tune.race import FEWEST_FINAL_RUNS, Race, Scatter
 from truestep.tune.stages import Entrant, Stage

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from truestep.capture.process.stretch import LoopName
+from truestep.capture.process.trial_limits import LoopName
 from truestep.findings.model import Finding
 
 ONE_PROCESS = (

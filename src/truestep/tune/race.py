@@ -10,8 +10,9 @@ from truestep.tune.model import Gain
 
 _LEAST_GAIN = 1.03  # a smaller one is not worth a change to the code
 # Until runs have been repeated, they are taken to scatter by this much, on the evidence of so many.
-_PRIOR_SCATTER, _PRIOR_RUNS = 0.04, 2
+_PRIOR_SCATTER, _PRIOR_RUNS = 0.05, 2
 _SURELY = 1.01  # the interval must lie above this: it is looked at after each run, which favours chance
+_PLAINLY = 1.15  # below this it takes a third run, since two say little of how runs scatter
 _HOPE = 1.05  # an edit is given up once its gain would not reach this even with one standard error more
 _MOST_RUNS, _MOST_FINAL_RUNS = 5, 8  # of each version: the interval then narrows too slowly for the cost
 FEWEST_FINAL_RUNS = 3  # of each, so that the final interval rests on its own runs
@@ -57,8 +58,9 @@ class Race:
         while self.runs < _MOST_RUNS:
             self._run_next()
             if gain := self.gain:
-                # Its second run shows its start-up without what is cached after the first.
-                if gain.low > _SURELY and gain.ratio >= _LEAST_GAIN and self.runs > 1:
+                # Even a plain winner has a second run, which shows its start-up once caches are filled.
+                is_sure = gain.low > _SURELY and self.runs > (1 if gain.low > _PLAINLY else 2)
+                if is_sure and gain.ratio >= _LEAST_GAIN:
                     return True
                 if gain.ratio * math.exp(self._error()[0]) < _HOPE:
                     break

@@ -13,7 +13,7 @@ import msgspec
 
 from truestep.analysis.whole_run.run import profile_run
 from truestep.capture.process.script import Target
-from truestep.capture.process.stretch import Stop
+from truestep.capture.process.trial_limits import Stop
 from truestep.capture.results.plan import Watch
 from truestep.errors import InputError
 from truestep.report.model import Report, report_on

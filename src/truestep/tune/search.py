@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from truestep.capture.process.trial_limits import LoopName
 from truestep.errors import InputError
-from truestep.findings.trying import is_lower_precision, may_try
+from truestep.findings.trying import Candidate, candidates, is_lower_precision, may_try
 from truestep.report.wording import loop_name
 from truestep.text import listed
-from truestep.tune.candidates import Candidate, candidates
 from truestep.tune.final import Final, from_trials
 from truestep.tune.model import OutOfTime, RunFailed, Trial, Tuning
 from truestep.tune.runs import Runs
@@ -72,17 +72,23 @@ class Search:
         self.tuning.loop, self.tuning.length = loop_name(survey.report.loops[0]), survey.length
         self.tuning.before_ms = self.tuning.after_ms = first.workload.loops[first.workload.costliest].step_ms
         self.tuning.unreached = survey.end is not None
-        waiting = candidates(survey.report, self.lower_precision)
+        waiting = self._candidates()
         while waiting:
             if stage := self._try(trials, waiting.pop(0)):
                 self._stages.append(stage)
                 needed = Final(first, stage, stage.version, self.tuning, trials.seconds).seconds_needed
                 self.runs.deadline = deadline - min(needed, _FOR_THE_FINAL * self.budget)
-                waiting = candidates(stage.survey.report, self.lower_precision)
+                waiting = self._candidates()
+
+    def _candidates(self) -> list[Candidate]:
+        report = self._stages[-1].survey.report
+        return candidates(report.loops, report.findings, self.lower_precision)
 
     def _try(self, trials: Trials, candidate: Candidate) -> Stage | None:
         stage, finding = self._stages[-1], candidate.finding
-        trial = Trial(finding, stage.version.unedited_place(finding.where), loop=candidate.loop)
+        trial = Trial(
+            finding, stage.version.unedited_place(finding.where), LoopName.of(candidate.loop.record)
+        )
         # A second round of the same would, for one, save a hundred times less often.
         kept = (each.finding for each in self.tuning.kept if each.where == trial.where)
         if any(each.id == finding.id or each.fix.advice == finding.fix.advice for each in kept):

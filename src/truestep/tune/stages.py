@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from truestep.capture.process.stretch import Stop
+from truestep.capture.process.trial_limits import Stop
 from truestep.tune.checks import Observed
 from truestep.tune.race import Race, Scatter
 from truestep.tune.runs import Runs, Survey

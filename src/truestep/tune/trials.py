@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from truestep.findings.trying import is_lower_precision
+from truestep.findings.trying import Candidate, is_lower_precision
 from truestep.text import duration
-from truestep.tune.candidates import Candidate
 from truestep.tune.checks import verdict_on
 from truestep.tune.model import RunFailed, Trial, Verdict
 from truestep.tune.race import Race, Scatter
@@ -45,7 +44,7 @@ class Trials:
         version, length = stage.version.with_edits(trial.finding.fix.edits), stage.survey.length
         if candidate.compiles and length is not None and length * candidate.reach < _LEAST_COMPILING:
             raise Dropped(f"not run, as {duration(1000 * length)} of steps could not win back compiling")
-        names = [candidate.loop if candidate.loop in stage.workload.loops else stage.workload.costliest]
+        names = [trial.loop if trial.loop in stage.workload.loops else stage.workload.costliest]
         own = stage.entrant(stop := stage.workload.stop_for(names, self.seconds, stage.survey.end))
         edited = Entrant(stage.runs, version, stop, stage.patience(stop, candidate.compiles))
         _time(stage.race(self.scatter, own, edited, stage.workload), trial)

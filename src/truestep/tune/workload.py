@@ -8,7 +8,7 @@ from typing import NamedTuple
 from truestep.analysis.sums import grouped
 from truestep.analysis.whole_run.strays import real_loops
 from truestep.analysis.whole_run.timing import timing_of
-from truestep.capture.process.stretch import LoopName, Stop
+from truestep.capture.process.trial_limits import LoopName, Stop
 from truestep.trace.saved.recording import LoopRecord, Recording
 
 _FEWEST_STEPS = 6  # the first is warm-up, the last may be cut, and one odd step must not decide

@@ -13,6 +13,7 @@ from truestep.capture.stacks.own_frames import hide_our_frames
 
 # What to do with each module, by its name.
 Actions = dict[str, Callable[[Any], None]]
+Within = Callable[[], contextlib.AbstractContextManager[None]]  # in which a module is loaded
 
 _MISSING = object()
 
@@ -53,9 +54,9 @@ class Patches:
 
         self.patch(owner, name, watched_call)
 
-    def after_import(self, actions: Actions) -> None:
+    def after_import(self, actions: Actions, within: Within = contextlib.nullcontext) -> None:
         """Importing torch ahead of the script would ignore the environment variables that it sets first."""
-        imported, finder = [name for name in actions if sys.modules.get(name)], _AfterImport(actions)
+        imported, finder = [name for name in actions if sys.modules.get(name)], _AfterImport(actions, within)
         sys.meta_path.insert(0, finder)
         self._undo.append(finder.remove)
         for name in imported:
@@ -69,8 +70,8 @@ class Patches:
 class _AfterImport:
     """A finder that finds nothing itself."""
 
-    def __init__(self, actions: Actions) -> None:
-        self._actions = dict(actions)
+    def __init__(self, actions: Actions, within: Within) -> None:
+        self._actions, self._within = dict(actions), within
 
     def act(self, name: str) -> None:
         # An action that meets a version without the names that it knows is given up.
@@ -96,7 +97,8 @@ class _AfterImport:
 
         def exec_module(module: ModuleType) -> None:
             del loader.exec_module
-            loader.exec_module(module)
+            with self._within():
+                loader.exec_module(module)
             self.act(name)
 
         loader.exec_module = exec_module  # type: ignore[method-assign]

@@ -58,6 +58,9 @@ class Limits:
     def __bool__(self) -> bool:
         return bool(self.steps or self.seconds)
 
+    def last_step_of(self, loop: "LiveLoop") -> int | None:
+        return self.last_step
+
     def sampled(self, frame: FrameType, time: int) -> None:
         """The program spent `time` at `frame`, in no loop."""
         if self.seconds and not self._stepping and self._imported < _TIME_TO_IMPORT:

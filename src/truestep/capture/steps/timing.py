@@ -97,7 +97,9 @@ class StepTimer:
     def offer_fast_path(self, call: object) -> None:
         """Begin a stretch with the step that `call` has just begun, if its loop is known well enough."""
         if call is not None and not self.device.is_behind:
-            self.fast_path.begin(self.epochs[-1], call, self.windows.limits.last_step)
+            self.fast_path.begin(
+                self.epochs[-1], call, self.windows.limits.last_step_of(self.epochs[-1].loop)
+            )
 
     def offer_window(self) -> None:
         """Open a window on the step that has just begun, if one is due."""

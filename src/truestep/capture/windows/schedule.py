@@ -274,7 +274,7 @@ class Windows:
         if current.role == "train" and not current.loop.last_update:
             usual = _LONGEST_CYCLE  # gradients accumulate, and the optimizer's first step sets it up
         # A short loop must still get its window, so that begins within the first third.
-        lengths = (current.loader and current.loader.batches, self.limits.last_step)
+        lengths = (current.loader and current.loader.batches, self.limits.last_step_of(current.loop))
         known = [steps // 3 for steps in lengths if steps]
         return max(current.loop.steps, current.count) < min([usual, *known])
 

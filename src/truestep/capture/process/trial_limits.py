@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 
 _EPOCHS_TO_SEE_ALL = 3  # once this one has begun, whatever comes between epochs has been seen twice
 _EARLIEST = 0.25  # of its seconds: a first look that ended sooner would miss what is done every few epochs
-_WAIT_FOR_TRAINING = (
-    4  # times its seconds: a script may evaluate, or fill a buffer, for long before it trains
-)
+_WAIT_FOR_TRAINING = 4  # times its seconds: a script may evaluate or fill a buffer before it trains
 
 
 class LoopName(NamedTuple):
@@ -38,7 +36,7 @@ class Stop(NamedTuple):
     steps: int
 
 
-class Stretch(RankLimits):
+class TrialLimits(RankLimits):
     """Up to `stop`. With none, a first look of about `look` seconds chooses one. With neither, to the end."""
 
     code: UserCode
@@ -47,7 +45,7 @@ class Stretch(RankLimits):
         super().__init__()
         self.stop, self._look = stop, look
         self.done: float | None = None  # the share of the whole run that a first look has seen
-        self._loops: dict[LiveLoop, None] = {}
+        self._loops: set[LiveLoop] = set()
         self._began = 0.0
         self._is_long: bool | None = None
         self._will_train: bool | None = None
@@ -55,24 +53,34 @@ class Stretch(RankLimits):
     def __bool__(self) -> bool:
         return bool(self.stop or self._look)
 
+    def last_step_of(self, loop: "LiveLoop") -> int | None:
+        if self.stop is None or LoopName.of(loop.record) != self.stop.loop:
+            return None
+        return self.stop.steps - self._steps(loop) + loop.steps + loop.other_steps
+
     def reached(self, current: "Epoch | None") -> bool:
-        self.last_step = None
         if current is None or not current.settled:
             return False
         loop, name = current.loop, LoopName.of(current.loop.record)
-        self._loops[loop] = None
+        self._loops.add(loop)
         if self.stop.loop != name if self.stop else not self._has_seen_enough(current):
             return False
         # An optimizer marks the end of a step, not its start, so its loop is one step further on.
         ended = loop.record.counted_by == "optimizer"
-        steps = sum(each.steps for each in self._loops if LoopName.of(each.record) == name) + ended
-        if self.stop is None:
-            self.stop = Stop(name, steps + current.step.count)
-            self.done = self._share_done(current)
-        self.last_step = self.stop.steps - steps + loop.steps + loop.other_steps + ended
-        if steps >= self.stop.steps and not ended:
+        steps = self._steps(loop) + ended
+        self.stop = self.stop or Stop(name, steps + 1)
+        if steps < self.stop.steps:
+            return False
+        if self._look:
+            self.stop, self.done = Stop(name, steps), self._share_done(current)
+        if not ended:
             current.step.exhausted, current.step.worked = True, False
-        return steps >= self.stop.steps
+        return True
+
+    def _steps(self, loop: "LiveLoop") -> int:
+        """With those of its namesakes."""
+        name = LoopName.of(loop.record)
+        return sum(each.steps for each in {loop, *self._loops} if LoopName.of(each.record) == name)
 
     def _has_seen_enough(self, current: "Epoch") -> bool:
         """A look ends in a loop that trains if it can, since a loop that is seen once may not come again."""

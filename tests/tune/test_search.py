@@ -1,0 +1,171 @@
+"""What tune keeps, drops and says, on simulated runs."""
+
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.tune.simulation import Cost, SimulatedRuns
+from truestep.errors import InputError
+from truestep.findings import trying
+from truestep.tune import search, trials
+from truestep.tune.answer import print_answer
+from truestep.tune.model import RunFailed, Tuning, Verdict
+from truestep.tune.outputs import write_outputs
+from truestep.tune.versions import Version
+
+
+@pytest.fixture
+def tune(tmp_path, monkeypatch):
+    """Gives the JSON, with the answer's text and the patch."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(trying, "options", lambda loop: [])
+    monkeypatch.setattr(search, "loop_name", lambda loop: "Training loop")
+
+    def run(runs, lower_precision=False):
+        monkeypatch.setattr(trials, "_verdict", runs.verdict)
+        tuning, script = Tuning("train.py", True), Path("train.py").read_bytes()
+        search.Search(runs, Version.on_disk("train.py"), tuning, runs.deadline, lower_precision).run()
+        patch = write_outputs(tuning, "train.py", None, None)
+        print_answer(tuning, patch, text := io.StringIO())
+        assert Path("train.py").read_bytes() == script
+        result = json.loads(patch.with_suffix(".json").read_text())
+        return result | {"text": " ".join(text.getvalue().split()), "patch": patch.read_text()}
+
+    return run
+
+
+def kept(result):
+    return [(each["id"], each["where"]) for each in result["trials"] if each["kept"]]
+
+
+def test_the_likeliest_is_tried_first_and_each_cure_uncovers_the_next(tune):
+    costs = [Cost("small", 5, 0.1), Cost("large", 15, 0.5), Cost("hidden", 10, 0.4, after="large")]
+    result = tune(SimulatedRuns(costs))
+    assert kept(result) == [("large", "train.py:2"), ("hidden", "train.py:3"), ("small", "train.py:1")]
+    assert (result["before_ms"], result["after_ms"], result["speedup"]) == (40, 10, 4)
+    assert result["interval"][0] < 4 < result["interval"][1] and result["confirmed"]
+    assert [each["speedup"] for each in result["trials"]] == pytest.approx([40 / 25, 25 / 15, 1.5], 0.001)
+    assert result["patch"].count("+quick_") == 3
+    for words in (
+        "4.00 times as fast",
+        "34% of the gain",
+        "up to rounding",
+        "not convergence",
+        "import truestep.",
+    ):
+        assert words in result["text"]
+    assert "patch -p1 < .truestep/" in result["text"]
+
+
+@pytest.mark.parametrize(
+    ("cost", "results", "reason"),
+    [
+        (Cost("it", 0), "unchecked", "no clear gain"),
+        (Cost("it", -5), "unchecked", "slower"),
+        (Cost("it", 9, crashes_at=0), "unchecked", "crashed at train.py:1 (ValueError: no)"),
+        (Cost("it", 9, crashes_at=1500), "rounding", "crashed at train.py:1 (ValueError: no)"),
+        (Cost("it", 9, verdict=Verdict("different", "the losses differ")), "different", "the losses differ"),
+        (
+            Cost("it", 9, verdict=Verdict("unchecked", "nothing to compare")),
+            "unchecked",
+            "nothing to compare",
+        ),
+        (Cost("it", 9, compiling=30), "unchecked", "adds 30 s of start-up, and saves only 18 s"),
+        (Cost("compile", 9, predicted=0.05), "unchecked", "could not win back compiling"),
+    ],
+)
+def test_an_edit_is_dropped_with_its_reason(tune, cost, results, reason):
+    result = tune(SimulatedRuns([cost]))
+    (trial,) = result["trials"]
+    assert (trial["kept"], trial["results"]) == (False, results)
+    assert reason in trial["reason"] and reason in result["text"]
+    assert (result["patch"], result["speedup"], result["interval"]) == ("", 1, [1, 1])
+    assert result["before_ms"] == result["after_ms"]
+    assert "patch -p1" not in result["text"]
+
+
+def test_a_failed_edit_costs_neither_earlier_nor_later_ones(tune):
+    costs = [Cost("first", 5, 0.5), Cost("broken", 5, 0.4, crashes_at=1500), Cost("last", 5, 0.3)]
+    result = tune(SimulatedRuns(costs))
+    assert [name for name, _ in kept(result)] == ["first", "last"]
+    assert "quick_broken" not in result["patch"]
+
+
+@pytest.mark.parametrize(("done", "said"), [(0.1, "step 3,000."), (None, "step 3,000: the length")])
+def test_a_long_run_wins_back_compiling(tune, done, said):
+    result = tune(SimulatedRuns([Cost("compile", 10, compiling=30)], done))
+    assert kept(result) and result["startup_seconds"] == 30
+    assert result["break_even_step"] == 3000 and said in result["text"]
+
+
+def test_a_lucky_trial_is_not_the_figure(tune):
+    runs = SimulatedRuns([Cost("it", 10)])
+    runs.before_run = lambda version: 0.5 if runs.cured(version) and not runs.is_final else 1
+    result = tune(runs)
+    assert (result["trials"][0]["speedup"], result["speedup"]) == (4, 2)
+
+
+def test_a_gain_that_a_second_measurement_does_not_confirm_is_not_kept(tune):
+    runs = SimulatedRuns([Cost("it", 0)])
+    runs.before_run = lambda version: 0.5 if runs.cured(version) and not runs.is_final else 1
+    result = tune(runs)
+    assert (kept(result), result["patch"], result["speedup"]) == ([], "", 1)
+    assert "second measurement" in result["trials"][0]["reason"]
+
+
+def test_an_edit_too_small_to_show_is_tried_again_once_the_step_is_shorter(tune):
+    result = tune(SimulatedRuns([Cost("slight", 3, 0.9), Cost("huge", 200, 0.5)], budget=6000))
+    assert [name for name, _ in kept(result)] == ["huge", "slight"]
+    assert len(result["trials"]) == 2
+
+
+def test_what_changes_results_is_left_to_the_user(tune):
+    costs = [
+        Cost("small-batch", 9),
+        Cost("padding", 9, changes_results=True),
+        Cost("tf32", 9, changes_results=True),
+    ]
+    result = tune(SimulatedRuns(costs))
+    assert result["trials"] == []
+    assert "With `--lower-precision` it would try tf32" in result["text"]
+    assert "advice on small-batch and padding" in result["text"]
+    assert kept(tune(SimulatedRuns(costs), lower_precision=True)) == [("tf32", "train.py:3")]
+
+
+def test_ctrl_c_ends_with_the_best_patch_so_far(tune):
+    runs = SimulatedRuns([Cost("first", 20, 0.5), Cost("second", 10)])
+
+    def interrupt(version):
+        if len(runs.cured(version)) == 2:
+            raise KeyboardInterrupt
+        return 1
+
+    runs.before_run = interrupt
+    result = tune(runs)
+    assert (result["ending"], result["confirmed"], result["speedup"]) == ("interrupted", False, 2)
+    assert "quick_first" in result["patch"] and "quick_second" not in result["patch"]
+    assert "cut short" in result["trials"][1]["reason"] and "not measured again" in result["text"]
+
+
+@pytest.mark.parametrize("budget", range(50, 500, 25))
+def test_any_budget_is_kept_and_ends_with_a_true_answer(tune, budget):
+    runs = SimulatedRuns([Cost(f"cost{n}", 3, 0.2) for n in range(8)], 0.1, budget)
+    result = tune(runs)
+    assert runs.clock <= budget and result["ending"] == "budget"
+    count = result["patch"].count("+quick_")
+    assert count == len(kept(result))
+    assert result["speedup"] == pytest.approx(34 / (34 - 3 * count), 0.001)
+    assert budget < 300 or (count and result["confirmed"])
+
+
+def test_a_script_that_fails_unedited_is_an_error_with_its_output(tune):
+    runs = SimulatedRuns([Cost("it", 10)])
+
+    def fail(version):
+        raise RunFailed("crashed (KeyError: 1)", version, "its last lines")
+
+    runs.before_run = fail
+    with pytest.raises(InputError, match=r"(?s)train.py crashed \(KeyError: 1\), unedited.*its last lines"):
+        tune(runs)

@@ -1,0 +1,50 @@
+"""Choosing a trial's stretch, and weighing its loops as the whole run does."""
+
+import pytest
+
+from truestep.capture.process.trial_limits import LoopName, Stop
+from truestep.tune.workload import LoopTime, Workload
+
+TRAIN, TEST = LoopName("a.py", "train", "train"), LoopName("a.py", "test", "eval")
+
+
+def workload(train, test=None, between=0.0):
+    """Each loop as its steps, its seconds, and perhaps its epochs."""
+    steps, seconds, epochs = (*train, 1)[:3]
+    end = seconds + (test[1] if test else 0)
+    loops = {TRAIN: LoopTime(steps, seconds, epochs, 0.0, end if epochs > 1 else seconds)}
+    if test:
+        loops[TEST] = LoopTime(*test, epochs, seconds / epochs, end)
+    return Workload(loops, between, 0.0, end + between)
+
+
+def test_a_short_run_is_timed_whole():
+    assert workload((100, 3.0)).stop_for([TRAIN], 2, None) is None
+
+
+def test_a_long_epoch_is_cut_and_slow_steps_are_still_several():
+    assert workload((3000, 30.0)).stop_for([TRAIN], 2, None) == Stop(TRAIN, 200)
+    assert workload((10, 30.0)).stop_for([TRAIN], 2, None) == Stop(TRAIN, 6)
+
+
+def test_short_epochs_are_timed_whole_with_what_comes_between_them():
+    assert workload((1000, 20.0, 10), (200, 10.0)).stop_for([TRAIN], 2, None) == Stop(TRAIN, 101)
+
+
+def test_a_later_loop_costs_the_time_before_it():
+    run = workload((2000, 20.0), (500, 5.0))
+    stop = run.stop_for([TEST], 2, None)
+    assert (stop, run.seconds_until(stop)) == (Stop(TEST, 200), 22)
+
+
+def test_loops_weigh_as_in_the_long_run_and_those_not_reached_count_too():
+    whole, before = workload((2000, 20.0), (500, 5.0)), workload((100, 1.0))
+    assert whole.scaled(before, before, whole) == 25
+    assert whole.scaled(workload((100, 0.5)), before, whole) == 15
+    assert whole.scaled(workload((100, 0.5)), before, workload((2000, 10.0), (500, 1.0))) == 11
+
+
+def test_time_that_moves_out_of_a_loop_or_steps_that_are_left_out_are_no_gain():
+    whole, before = workload((1000, 10.0, 10), (100, 10.0)), workload((200, 2.0, 2), (20, 2.0))
+    assert whole.scaled(workload((200, 2.0, 2), between=2.0), before, whole) == pytest.approx(20)
+    assert whole.scaled(workload((100, 1.0, 2), (20, 2.0)), before, whole) == pytest.approx(20)
