@@ -84,15 +84,45 @@ def test_channels_last_converts_the_model_where_it_is_made(saved, making, code):
 @pytest.mark.parametrize(
     ("net", "making", "told"),
     [
-        (NET.replace("flatten(1)", "view(len(x), -1)"), "", "return x.reshape(len(x), -1)"),
+        (NET.replace("flatten(1)", "view(len(x), -1).mul_(2)"), "", "must become `reshape`"),
         (NET, "model.volume = nn.Conv3d(1, 1, 1)", "`Conv3d` refuses"),
         (NET, "nn.init.orthogonal_(model.second.weight)", "`orthogonal_` refuses"),
     ],
-    ids=["view", "Conv3d", "a function that views weights"],
+    ids=["a view that is changed", "Conv3d", "a function that views weights"],
 )
 def test_channels_last_is_a_sketch_where_the_program_would_fail(saved, net, making, told):
     finding = only(saved(script(net, "model = Net()", making, ON_PICTURES), PREAMBLE).report, "channels-last")
     assert is_sketch(finding) and told in finding.fix.text
+
+
+def test_channels_last_reshapes_where_a_view_would_fail_or_has_not_run(saved):
+    net = NET.replace("x.flatten(1)", "x.view(len(x), -1)") + (
+        "        def features(self, x):\n"
+        "            return self.first(x).view(-1, 16 * 22 * 22).view(torch.int32)\n"
+    )
+    recorded = saved(script(net, "model = Net()", ON_PICTURES, "labels = x.view(-1)"), PREAMBLE)
+    finding = only(recorded.report, "channels-last")
+    assert [edit.code for edit in finding.fix.edits][:-1] == [
+        "return x.reshape(len(x), -1)",
+        "return self.first(x).reshape(-1, 16 * 22 * 22).view(torch.int32)",
+    ]
+    after = assert_same_model(recorded, finding)
+    assert after["model"].features(after["x"]).shape == (16, 16 * 22 * 22)
+
+
+def test_channels_last_waits_until_the_weights_are_drawn(saved):
+    making = """
+        def draw(layer):
+            if isinstance(layer, nn.Conv2d):
+                layer.weight.data.normal_(0, 0.02)
+        if True:
+            model = Net()
+        model.apply(draw)
+    """
+    recorded = saved(script(NET, making, ON_PICTURES), PREAMBLE)
+    finding = only(recorded.report, "channels-last")
+    assert [edit.new for edit in finding.fix.edits] == [f"model.apply(draw)\nmodel{LAST}"]
+    assert_same_model(recorded, finding)
 
 
 @pytest.mark.parametrize(
@@ -158,17 +188,29 @@ def optimizer_share(recorded):
 
 
 @pytest.mark.parametrize(
+    "making",
+    [
+        "optimizer = Adam(model.parameters())\noptimizer.load_state_dict(optimizer.state_dict())",
+        "optimizer = Adam(model.parameters(), **{'foreach': True})",
+        "more = dict(fused=True) if x.is_cuda else {}\noptimizer = Adam(model.parameters(), **more)",
+        "optimizer = getattr(torch.optim, 'Adam')(model.parameters())",
+    ],
+    ids=["a loaded state", "a hidden option", "an option for another machine", "chosen by name"],
+)
+def test_an_optimizer_is_fused_in_its_groups_where_an_argument_may_not_work(saved, making):
+    recorded = saved(script("from torch.optim import Adam", WIDE, making, UPDATES), PREAMBLE)
+    finding = only(recorded.report, "fused-optimizer")
+    assert code_of(finding) == 'for group in optimizer.param_groups:\n    group["fused"] = True'
+    assert assert_same_model(recorded, finding)["optimizer"].param_groups[0]["fused"]
+
+
+@pytest.mark.parametrize(
     ("making", "told"),
     [
-        (
-            "optimizer = Adam(model.parameters())\noptimizer.load_state_dict(optimizer.state_dict())",
-            "Loading",
-        ),
         ("optimizer = Adam([*model.parameters(), nn.Parameter(torch.ones(2) * 1j)])", "complex"),
-        ("optimizer = Adam(model.parameters(), **{'foreach': True})", "fused=True"),
-        ("optimizer = getattr(torch.optim, 'Adam')(model.parameters())", "Adam(..., fused=True)"),
+        ("optimizer = [getattr(torch.optim, 'Adam')(model.parameters())][0]", "Adam(..., fused=True)"),
     ],
-    ids=["a loaded state", "complex", "a hidden option", "chosen by name"],
+    ids=["complex", "out of sight"],
 )
 def test_fusing_is_a_sketch_where_it_may_not_work(saved, making, told):
     body = script("from torch.optim import Adam", WIDE, making, UPDATES)
@@ -411,7 +453,7 @@ def test_a_setting_is_said_once_in_every_report_and_a_trap_in_training_holds_for
     evaluation = "model.eval()\nwith torch.no_grad():\n    for _ in range(400):\n        model(x)"
     report = saved(script(net, "model = Net()", ON_PICTURES, evaluation), PREAMBLE).report
     finding = only(report, "channels-last")
-    assert report.loops[finding.loop].kind == "eval" and is_sketch(finding)
+    assert report.loops[finding.loop].kind == "eval" and "x.reshape(len(x), -1)" in code_of(finding)
     (data,) = (each for each in to_dict(report)["findings"] if each["id"] == "channels-last")
     assert (data["saves"], data["touches"]) == (None, round(finding.touches, 4))
     assert render_text(report).count("channels-last") == 1

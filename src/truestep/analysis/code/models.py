@@ -9,6 +9,7 @@ from truestep.source import Source, SourceFile, SourceLine, called, calls_in, it
 # A module's methods that give the module itself, and some that little else has.
 _CHAINED = ("to", "cuda", "cpu", "float", "half", "bfloat16", "train", "eval", "requires_grad_", "apply")
 _OF_MODULES = ("parameters", "named_parameters", "modules", "named_modules", "eval")
+_OF_OPTIMIZERS = ("zero_grad", "param_groups")
 
 
 class Creation(NamedTuple):
@@ -85,3 +86,24 @@ def optimizer_calls(line: SourceLine, kind: str) -> list[ast.Call]:
     """A line's calls of torch's optimizer of this class, under whatever name it was imported."""
     named = ((call, line.file.imported(call.func)) for call in calls_in(line.code))
     return [call for call, name in named if name.startswith("torch.optim.") and name.endswith(f".{kind}")]
+
+
+def optimizer_target(line: SourceLine) -> str:
+    """The variable or attribute that a line gives the result of its one call that may make an optimizer."""
+    match list(_targets(line.code).items()) if isinstance(line.code, ast.stmt) else []:
+        case [(ast.Call() as call, target)]:
+            # Around one of torch's, a call may give a scheduler or anything else.
+            inner = (line.file.imported(each.func) for each in calls_in(call) if each is not call)
+            is_own = line.file.imported(call.func).startswith("torch.optim.")
+            uses = (line.file.parents[node] for node in line.file.variables[line.file.variable(target)])
+            is_used = any(isinstance(use, ast.Attribute) and use.attr in _OF_OPTIMIZERS for use in uses)
+            if (is_own or is_used) and not any(name.startswith("torch.optim.") for name in inner):
+                return ast.unparse(target)
+    return ""
+
+
+def catches_errors(line: SourceLine) -> bool:
+    """Whether a `try` around the line would catch a `ValueError`."""
+    handlers = (each for node in line.path if isinstance(node, ast.Try) for each in node.handlers)
+    caught = (last_name(kind) for each in handlers for kind in items_of(each.type or ast.Name("Exception")))
+    return not {"ValueError", "Exception", "BaseException"}.isdisjoint(caught)

@@ -1,23 +1,23 @@
 """Converting or compiling a model, on the line that created it."""
 
 import ast
+import re
 from collections import Counter
 from collections.abc import Sequence
 
+from truestep.analysis.code.layouts import is_written_to, last_initialising, shape_views
 from truestep.analysis.code.models import Creation, creations_of, first_used, may_load_optimizer
 from truestep.analysis.profile import LoopProfile
-from truestep.findings.fixes.editing import Insert, fix, sketch
-from truestep.findings.fixes.rewriting import Rewrite, rewritten
+from truestep.findings.fixes.editing import Insert, fix, or_trial, sketch
+from truestep.findings.fixes.rewriting import Rewrite
 from truestep.findings.model import Fix
 from truestep.findings.phrases import line_name
+from truestep.source import SourceLine
 from truestep.trace.timeline import Frame
 
 _CONVERSION = ".to(memory_format=torch.channels_last)"
-_IN_PLANES = (
-    "safetensors",
-    "parameters_to_vector",
-    "orthogonal_",
-)  # these refuse a weight in the other layout
+# These refuse a weight in the other layout. The last mostly runs ahead of the change.
+_IN_PLANES, _INITIALISING = ("safetensors", "parameters_to_vector"), "orthogonal_"
 _VOLUME = 5  # dimensions of a Conv3d's weight
 
 
@@ -33,21 +33,38 @@ def _creations(loop: LoopProfile, models: Sequence[str]) -> tuple[Frame | None, 
 def to_channels_last(
     loop: LoopProfile, models: Sequence[str], views: Sequence[Frame | None]
 ) -> tuple[Frame | None, Fix]:
-    """`views` are the lines whose `view` would then fail."""
+    """`views` are the lines whose `view` would then fail. Or it may, and has not been seen."""
     frame, creations = _creations(loop, models)
-    rewrites = {each.line: Rewrite(each.line) for each in creations}
-    for line, value, _ in creations:
-        rewrites[line].replace(value, rewrites[line].text(value) + _CONVERSION)
-    inserts = [each.insert() for each in rewrites.values()]
+    inserts = _conversions(loop, creations)
     advice, traps = f"Convert the model with `{_CONVERSION}`.", _layout_traps(loop, models)
+    reshapes = [
+        _with_reshape(line) for line in {at.innermost: at for at in map(loop.source.at, views)}.values()
+    ]
     if views:
         place = f" on {line_name(views[0], frame)}" if views[0] else ""
-        traps.insert(0, f"The `view`{place} would then fail, and must become `reshape`.")
-    if inserts and not traps:
-        return frame, fix(advice, *inserts)
-    reshapes = filter(None, (rewritten(loop.source.at(each), _reshaped) for each in views))
+        advice += f" The `view`{place} could then fail, and must become `reshape`."
+    exact = (
+        fix(advice, *inserts, *filter(None, reshapes)) if inserts and not traps and all(reshapes) else None
+    )
+    if first_used(loop.source, [_INITIALISING]):
+        traps.append(f"`{_INITIALISING}` refuses such weights.")
+    elif exact:
+        return frame, exact
     code: Sequence[Insert | str] = inserts or [f"model{_CONVERSION}  # before the optimizer's first step"]
-    return frame, sketch(" ".join([advice, *traps]), *code, *reshapes, at=loop.source.at(frame or loop.frame))
+    at = loop.source.at(frame or loop.frame)
+    return frame, or_trial(sketch(" ".join([advice, *traps]), *code, *filter(None, reshapes), at=at), exact)
+
+
+def _conversions(loop: LoopProfile, creations: Sequence[Creation]) -> list[Insert]:
+    """After the weights have been drawn: in the other layout, the same seed would give others."""
+    rewrites, later = dict[SourceLine, Rewrite](), []
+    for line, value, target in creations:
+        if target and (last := last_initialising(loop.source, line, target)):
+            later.append(Insert(last, ast.unparse(target) + _CONVERSION, "after"))
+        else:
+            rewrite = rewrites.setdefault(line, Rewrite(line))
+            rewrite.replace(value, rewrite.text(value) + _CONVERSION)
+    return [*(each.insert() for each in rewrites.values()), *later]
 
 
 def _layout_traps(loop: LoopProfile, models: Sequence[str]) -> list[str]:
@@ -64,21 +81,36 @@ def _layout_traps(loop: LoopProfile, models: Sequence[str]) -> list[str]:
     return traps
 
 
-def _reshaped(rewrite: Rewrite, node: ast.expr) -> str | None:
-    if isinstance(node, ast.Attribute) and node.attr in ("view", "view_as"):
-        return f"{rewrite.operand(node.value)}.{node.attr.replace('view', 'reshape')}"
-    return None
+def _with_reshape(line: SourceLine) -> Insert | None:
+    """It gives the same view where there is one, and otherwise a copy, to which a write would be lost."""
+    calls = shape_views(line)
+    if not calls or any(is_written_to(line.file, each) for each in calls):
+        return None
+    rewrite = Rewrite(line)
+    for call in reversed(calls):
+        rewrite.replace(call.func, re.sub(r"view(?=(_as)?$)", "reshape", rewrite.text(call.func)))
+    return rewrite.insert()
 
 
-def compile_models(loop: LoopProfile, models: Sequence[str]) -> tuple[Frame | None, Fix]:
+def compile_models(
+    loop: LoopProfile, models: Sequence[str], functions: Sequence[Frame] = (), arguments: str = ""
+) -> tuple[Frame | None, Fix]:
     """In place, so that a model's own methods use the compiled call, and its checkpoints keep their keys."""
     frame, creations = _creations(loop, models)
-    inserts = [Insert(line, f"{ast.unparse(name)}.compile()", "after") for line, _, name in creations if name]
-    advice = "Call the model's `.compile()`."
-    if loop.on_device:
+    named = [(line, ast.unparse(name)) for line, _, name in creations if name]
+    inserts = [Insert(line, f"{name}.compile({arguments})", "after") for line, name in named]
+    decorator = f"@torch.compile({arguments})".removesuffix("()")
+    inserts += [Insert(loop.source.at(each), decorator, "before") for each in functions]
+    advice = "Call the model's `.compile()`." if models else "Compile it with `torch.compile`."
+    if loop.on_device and not arguments:
         advice += ' `mode="reduce-overhead"` adds CUDA graphs, if shapes are fixed.'
     if name := first_used(loop.source, ("create_graph", "DataParallel")):
         advice += f" It cannot be used with `{name}`."
-    if inserts and len(inserts) == len(creations):
+    if inserts and (not models or can_compile_in_place(loop, models)):
         return frame, fix(advice, *inserts, sure=not name)
     return frame, sketch(advice, "module.compile()  # the nn.Module that is called")
+
+
+def can_compile_in_place(loop: LoopProfile, models: Sequence[str]) -> bool:
+    _, creations = _creations(loop, models)
+    return bool(creations) and all(each.target for each in creations)

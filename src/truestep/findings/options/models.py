@@ -2,9 +2,73 @@
 
 from collections.abc import Iterator
 
+from truestep.analysis.code.models import catches_errors, first_used
 from truestep.analysis.profile import LoopProfile
-from truestep.findings.model import Finding
+from truestep.findings.fixes.optimizers import with_foreach_updates
+from truestep.findings.fixes.preambles import VALIDATION, skip_validation
+from truestep.findings.model import Explained, Finding
+from truestep.findings.options.compiling import compile_options
+from truestep.findings.options.cpu import cpu_options
+from truestep.findings.options.doubts import doubted
+from truestep.findings.phrases import cost
+from truestep.findings.rules.cudnn_benchmark import cudnn_benchmark
+from truestep.findings.rules.settings.channels_last import channels_last
+from truestep.findings.rules.settings.fused_optimizer import (
+    fused_optimizer,
+    stepped_optimizers,
+    touched_by_updates,
+    unfused_updates,
+)
+from truestep.findings.rules.settings.offering import MUCH, process_setting, setting, total
+
+_NOTABLE = 0.04  # of the step: a trial cannot tell a gain in less
+# torch has no fused form of these. With a device, it takes their parameters together unasked.
+_FOREACH_ONLY = ("Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+_CHECK = "aten::_is_all_true"
 
 
 def model_options(loop: LoopProfile) -> Iterator[Finding]:
-    yield from ()
+    if loop.step_ms <= 0 or loop.ledger.incomplete:
+        return
+    found = [*cpu_options(loop)]
+    if loop.windows and not loop.record.unseen_device:
+        found += [*_settings(loop), *_foreach_updates(loop), *_validation(loop), *compile_options(loop)]
+    yield from (each for each in (*found, *doubted(found)) if each.fix.edits)
+
+
+def _settings(loop: LoopProfile) -> Iterator[Finding]:
+    """A report's, where they touch too little for it, or it leaves them to a fault's advice."""
+    yield from channels_last(loop)
+    yield from fused_optimizer(loop, _NOTABLE)
+    yield from (each for each in cudnn_benchmark(loop, Explained(), MUCH) if each.kind == "setting")
+
+
+def _foreach_updates(loop: LoopProfile) -> Iterator[Finding]:
+    """On the CPU that spares only the Python between the operators."""
+    if loop.on_device or not (flow := loop.flow):
+        return
+    records = [
+        each
+        for each in stepped_optimizers(flow).values()
+        if each.type in _FOREACH_ONLY and each.package.startswith("torch.optim.")
+        if not any(group.get("foreach") or group.get("differentiable") for group in each.groups)
+    ]
+    updates = {each.type: unfused_updates(flow.operations, each.type) for each in records}
+    touched = [(site, ms) for site, ms in touched_by_updates(loop, updates) if site.op is None]
+    if total(touched) >= _NOTABLE * loop.step_ms:
+        why = f"The optimizer's loop over the parameters takes {cost(loop, total(touched))} in Python."
+        frame, fix = with_foreach_updates(loop, records)
+        yield setting(loop, "foreach-optimizer", touched, why, fix, frame)
+
+
+def _validation(loop: LoopProfile) -> Iterator[Finding]:
+    """Each check passed, or the script would have ended: unless it catches the error, and acts on it."""
+    checking = {each.site.stack for each in loop.windows[0].operators if each.op.name == _CHECK}
+    lines = (line for stack in checking for line in loop.source_lines(stack))
+    if not checking or any(map(catches_errors, lines)):
+        return
+    inside = sum(ms for at, ms in loop.samples.items() if at.entry.startswith("torch.distributions."))
+    share = inside / (sum(loop.samples.values()) or 1)
+    if share >= _NOTABLE and not first_used(loop.source, [VALIDATION]):
+        why = "Calls of `torch.distributions` take {}, and check every argument and sample."
+        yield process_setting(loop, "distribution-checks", share, why, skip_validation(loop))

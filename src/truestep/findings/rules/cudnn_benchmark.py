@@ -20,7 +20,7 @@ _BENCHMARK = 9
 _DOMINANT = 0.5  # of the step: a search seldom finds much, so convolutions must be most of it
 
 
-def cudnn_benchmark(loop: LoopProfile, _: Explained) -> Iterator[Finding]:
+def cudnn_benchmark(loop: LoopProfile, _: Explained, least: float = _DOMINANT) -> Iterator[Finding]:
     if not (operations := loop.operations) or not loop.on_device or loop.ledger.incomplete:
         return
     convolutions = [
@@ -37,7 +37,7 @@ def cudnn_benchmark(loop: LoopProfile, _: Explained) -> Iterator[Finding]:
     if setting and len(set(shapes)) > 1:
         yield from _searching(loop, operations, convolutions, shapes)
     elif setting is False and flags[1:2] != (True,) and len(shapes) > 1 and len(set(shapes)) == 1:
-        yield from _untuned(loop, convolutions)
+        yield from _untuned(loop, convolutions, least)
 
 
 def _shapes_by_step(windows: list[Operations]) -> list[frozenset[tuple[int, ...]]]:
@@ -106,12 +106,12 @@ def _searching(
     yield Finding("cudnn-benchmark", frame, why, fix, change, place=places.running(loop, searches))
 
 
-def _untuned(loop: LoopProfile, convolutions: list[Operation]) -> Iterator[Finding]:
+def _untuned(loop: LoopProfile, convolutions: list[Operation], least: float) -> Iterator[Finding]:
     usual = (
         each for each in convolutions if not ((found := convolution_of(each)) and found.has_large_kernel)
     )
     costs = work_by_site(loop.ledger, (each.site for each in usual))
-    if sum(costs.values()) >= _DOMINANT * loop.step_ms > 0:
+    if sum(costs.values()) >= least * loop.step_ms > 0:
         why = (
             f"Convolutions take {cost(loop, sum(costs.values()))}, their shapes repeat, and "
             f"`{CUDNN_BENCHMARK}` is off, so cuDNN picks its algorithms without timing them. Only a run "

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from math import prod
 
+from truestep.analysis.code.layouts import flattening_lines
 from truestep.analysis.flow.actions import Action, Argument, downstream
 from truestep.analysis.flow.graph import DataFlow
 from truestep.analysis.ledger import Site
@@ -16,6 +17,7 @@ from truestep.findings.model import Finding
 from truestep.findings.phrases import cost
 from truestep.findings.rules.settings.offering import MUCH, setting, total, touched_by
 from truestep.trace.saved.peaks import TF32
+from truestep.trace.timeline import Frame
 
 _PICTURE = 4  # dimensions: batch, channels, height and width
 # These have other kernels for the other layout too.
@@ -37,12 +39,11 @@ def channels_last(loop: LoopProfile) -> Iterator[Finding]:
         "often faster with the channels last."
     )
     models = {weight.model for each in convolutions if (weight := each.arguments[1].content.weight)}
-    views = [
-        each.stacks.frame(action.site.stack)
-        for each in (loop, *loop.training_loops)
-        for action in (_failing_views(each.flow) if each.flow else ())
-    ]
-    frame, fix = to_channels_last(loop, sorted(models), list(dict.fromkeys(views)))
+    seen = [each for each in (loop, *loop.training_loops, *loop.evaluations) if each.flow]
+    failing = [(each, action) for each in seen if each.flow for action in _failing_views(each.flow)]
+    # What is written through a view would be lost on a copy.
+    views = [None if _is_changed(a) else each.stacks.frame(a.site.stack) for each, a in failing]
+    frame, fix = to_channels_last(loop, sorted(models), [*dict.fromkeys(views), *_unseen_views(loop, seen)])
     yield setting(loop, "channels-last", touched, why, fix, frame)
 
 
@@ -97,3 +98,26 @@ def _failing_views(flow: DataFlow) -> Iterator[Action]:
             kept = any(isinstance(size, tuple) and size[:2] == given.shape[:2] for size in sizes)
             if _has_layout(given) and not kept and (each in after or given.content.weight):
                 yield each
+
+
+def _is_changed(view: Action) -> bool:
+    """Whether its memory is then changed in place, in another shape than the one that it was taken from."""
+    content = view.arguments[0].content
+    later = (each for each in content.readers if each.index > view.index)
+    own = view.arguments[0].shape
+    return any(given.content is content and given.shape != own for each in later for given in each.changes)
+
+
+def _unseen_views(loop: LoopProfile, seen: list[LoopProfile]) -> Iterator[Frame]:
+    """Lines with a `view` that no window ran. Outside classes, only if the models hand out pictures."""
+    if not (flows := [(each, each.flow) for each in seen if each.flow]):
+        return iter(())
+    ran = {each.source.at(each.stacks.frame(a.site.stack)).innermost for each, f in flows for a in f.actions}
+    leave = any(
+        any(map(_has_layout, action.arguments)) and not each.stacks.of(action.stack).model
+        for each, flow in flows
+        for action in downstream(_in_planes(flow), lambda action: not action.backward)
+    )
+    return (
+        at for at in flattening_lines(loop.source, anywhere=leave) if loop.source.at(at).innermost not in ran
+    )

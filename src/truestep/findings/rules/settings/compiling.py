@@ -22,23 +22,26 @@ _KEPT = re.compile(
 )
 
 
-def compiling(loop: LoopProfile) -> Iterator[Finding]:
+def can_compile(loop: LoopProfile) -> bool:
+    """Whether the loop runs eagerly, and nothing is known to keep it from being compiled."""
     ran = {
         op.name for each in (loop, *loop.training_loops) for w in each.windows[:1] for op in w.timeline.ops
     }
-    if (
-        loop.record.compiles
-        or loop.record.replays
-        or loop.portions.replays
-        or any(map(names.is_compiled, ran))
-    ):
-        return
+    record = loop.record
+    if record.compiles or record.replays or loop.portions.replays or any(map(names.is_compiled, ran)):
+        return False
     # A compiled backward pass cannot be differentiated.
     if any("BackwardBackward" in name for name in ran):
+        return False
+    return not (record.settings and record.settings.can_compile is False)
+
+
+def compiling(loop: LoopProfile) -> Iterator[Finding]:
+    if not can_compile(loop):
         return
-    if loop.record.settings and loop.record.settings.can_compile is False:
-        return
-    portions = [each for each in loop.portions.all if _would_join(loop, each)]
+    # A trace may name no modules. Its own time on the host is mostly the profiler's.
+    in_models = (each for each in loop.portions.all if loop.stacks.of(each.stack).model or not loop.whole_run)
+    portions = [each for each in in_models if would_join(loop, each)]
     touched = touched_by(portions)
     if total(touched) < _NOTABLE * loop.step_ms:
         return
@@ -52,11 +55,8 @@ def compiling(loop: LoopProfile) -> Iterator[Finding]:
     yield setting(loop, "compile", touched, why, fix, frame)
 
 
-def _would_join(loop: LoopProfile, portion: Portion) -> bool:
+def would_join(loop: LoopProfile, portion: Portion) -> bool:
     charge, calls = portion.charge, portion.calls
-    # A trace may name no modules. Its own time on the host is mostly the profiler's.
-    if loop.whole_run and not loop.stacks.of(portion.stack).model:
-        return False
     if charge.basis == "host":
         return loop.whole_run and loop.on_device and charge.share == "host"
     if calls is None or charge.share != "compute" or not (charge.site.op or "").startswith("aten::"):

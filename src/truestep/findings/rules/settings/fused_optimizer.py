@@ -21,18 +21,20 @@ _NOTABLE = 0.07  # of the step: fusing can take away most of it, where other set
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
-def fused_optimizer(loop: LoopProfile) -> Iterator[Finding]:
+def fused_optimizer(loop: LoopProfile, least: float = _NOTABLE) -> Iterator[Finding]:
     if not (operations := loop.operations):
         return
-    updates = {kind: own for kind in _FUSABLE[loop.on_device] if (own := _unfused(operations, kind))}
+    updates = {kind: own for kind in _FUSABLE[loop.on_device] if (own := unfused_updates(operations, kind))}
     records = {}
     if flow := loop.flow:
         records = {
-            at: each for at, each in _stepped(flow).items() if each.type in updates and _may_fuse(each)
+            at: each
+            for at, each in stepped_optimizers(flow).items()
+            if each.type in updates and _may_fuse(each)
         }
         updates = {each.type: updates[each.type] for each in records.values()}
-    touched = _touched(loop, updates)
-    if total(touched) < _NOTABLE * loop.step_ms:
+    touched = touched_by_updates(loop, updates)
+    if total(touched) < least * loop.step_ms:
         return
     why = (
         f"The update by {listed(f'`{kind}`' for kind in updates)} takes {cost(loop, total(touched))}, in "
@@ -44,7 +46,7 @@ def fused_optimizer(loop: LoopProfile) -> Iterator[Finding]:
     yield setting(loop, "fused-optimizer", touched, why, fix, frame)
 
 
-def _unfused(operations: Operations, kind: str) -> list[Operation]:
+def unfused_updates(operations: Operations, kind: str) -> list[Operation]:
     """The updates of one class of optimizer. A closure runs forward and backward inside the same label."""
     label = f"{names.OPTIMIZER_STEP}{kind}.step"
     steps = covering((op.start, op.end) for op in operations.window.timeline.ops if op.name == label)
@@ -59,10 +61,12 @@ def _unfused(operations: Operations, kind: str) -> list[Operation]:
     return found if any("mul" in name for name in ran) else []
 
 
-def _stepped(flow: DataFlow) -> dict[int, OptimizerRecord]:
+def stepped_optimizers(flow: DataFlow) -> dict[int, OptimizerRecord]:
+    """With others of their kind, which may step less often. An SGD must be seen to update all it holds."""
     weights = (content.weight for action in flow.updates for content in action.gives)
     holding = {number for weight in weights if weight for number in weight.optimizers}
-    return {number: each for number, each in enumerate(flow.facts.optimizers) if number in holding}
+    kinds = {flow.facts.optimizers[number].type for number in holding} - {"SGD"}
+    return {at: each for at, each in enumerate(flow.facts.optimizers) if at in holding or each.type in kinds}
 
 
 def _may_fuse(optimizer: OptimizerRecord) -> bool:
@@ -78,7 +82,7 @@ def _has_odd_parameters(flow: DataFlow, number: int) -> bool:
     return late or any(each.dtype not in _FLOATS for each in held)
 
 
-def _touched(loop: LoopProfile, updates: dict[str, list[Operation]]) -> Touched:
+def touched_by_updates(loop: LoopProfile, updates: dict[str, list[Operation]]) -> Touched:
     """Their operators, and the Python between those."""
     sites = {each.site for own in updates.values() for each in own}
     stacks = {site.stack for site in sites if site.stack >= 0}

@@ -8,6 +8,7 @@ from truestep.analysis.sums import largest, summed
 from truestep.analysis.views.portions import Portion
 from truestep.findings import places
 from truestep.findings.model import Finding, Fix
+from truestep.findings.phrases import cost
 from truestep.trace.timeline import Frame
 
 # Parts of a step, in milliseconds.
@@ -46,3 +47,9 @@ def setting(
         place=places.costliest(loop, site.op),
         touches=min(total(touched) / loop.step_ms, 1.0),
     )
+
+
+def process_setting(loop: LoopProfile, name: str, share: float, why: str, fix: Fix) -> Finding:
+    """One that no line of the step stands for. `why` has a gap for the cost of that share."""
+    why = why.format(cost(loop, (share := min(share, 1.0)) * loop.step_ms))
+    return Finding(name, loop.frame, why, fix, kind="setting", touches=share)

@@ -1,0 +1,106 @@
+"""Code for the top of a program that changes how its whole process computes.
+
+None of it touches a model, so checkpoints, pickles, exports and gradients of gradients stay as they were.
+"""
+
+from truestep.analysis.profile import LoopProfile
+from truestep.findings.fixes.editing import at_top, fix
+from truestep.findings.model import Fix
+
+# Multiply-adds in a product, and its shortest side. Below either, entering oneDNN costs what it saves.
+LEAST_PRODUCT, LEAST_SIDE = 2_000_000, 16
+ONEDNN_PRODUCT, MASK_KERNEL = "_linear_pointwise", "bernoulli_.float"
+ALLOCATOR, VALIDATION = "mallopt", "set_default_validate_args"
+
+# oneDNN reads its second factor in either order, but copies the first unless that is in rows.
+_PRODUCTS = f'''
+
+# Multiply large float32 matrices on the CPU with oneDNN, which on some CPUs is far faster than MKL.
+def new__use_onednn_products():
+    def is_large(a, b):
+        (m, k), n = a.shape, b.shape[1]
+        return m * k * n >= {LEAST_PRODUCT:_} and min(m, k, n) >= {LEAST_SIDE} and a.dtype == torch.float32
+
+    def linear(x, weight, bias=None):
+        weight = weight if weight.t().is_contiguous() else weight.contiguous()
+        return torch.ops.mkldnn.{ONEDNN_PRODUCT}(x, weight, bias, "none", [], "")
+
+    def mm(a, b):
+        if not is_large(a, b):
+            return torch.mm(a, b, out=a.new_empty(0))
+        if not a.is_contiguous() and b.numel() + len(a) * b.shape[1] < a.numel():
+            return linear(b.t(), a).t().contiguous()  # the same product, with less to copy
+        return linear(a, b.t())
+
+    def addmm(bias, a, b, **scales):
+        if scales or not is_large(a, b) or bias.shape != b.shape[1:]:
+            return torch.addmm(bias, a, b, **scales, out=a.new_empty(0))
+        return linear(a, b.t(), bias.contiguous())
+
+    kernels = torch.library.Library("aten", "IMPL")
+    if torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "{ONEDNN_PRODUCT}"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that torch's own kernels are replaced
+            kernels.impl("mm", mm, "CPU")
+            kernels.impl("addmm", addmm, "CPU")
+    return kernels
+
+
+new__onednn_products = new__use_onednn_products()  # in force for as long as this is kept
+'''
+_MASKS = f'''
+
+# Draw dropout's masks on the CPU from uniform numbers, which on some CPUs is far faster.
+def new__use_uniform_masks():
+    def bernoulli_(mask, p=0.5, *, generator=None):
+        draws = mask if mask.dtype == torch.float32 else torch.empty_like(mask, dtype=torch.float32)
+        return mask.copy_(draws.uniform_(generator=generator).lt_(p))
+
+    kernels = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that torch's own kernel is replaced
+        kernels.impl("{MASK_KERNEL}", bernoulli_, "CPU")
+    return kernels
+
+
+new__uniform_masks = new__use_uniform_masks()  # in force for as long as this is kept
+'''
+_KEEPING = f"""
+# Keep freed memory for the next step, which would otherwise fault every page of it in again.
+if platform.libc_ver()[0] == "glibc":
+    ctypes.CDLL(None).{ALLOCATOR}(-4, 0)  # M_MMAP_MAX: large blocks come from the heap too
+    ctypes.CDLL(None).{ALLOCATOR}(-1, -1)  # M_TRIM_THRESHOLD: the heap never shrinks
+"""
+_UNCHECKED = f"""
+# Distributions check their arguments and samples in every call. Turn that on again to look for a NaN.
+torch.distributions.Distribution.{VALIDATION}(False)
+"""
+_ONE_THREAD = """
+torch.set_num_threads(1)  # the operators are too small to share out
+"""
+
+
+def _preamble(loop: LoopProfile, advice: str, code: str) -> Fix:
+    return fix(advice, at_top(loop.line, code.rstrip()))
+
+
+def multiply_with_onednn(loop: LoopProfile) -> Fix:
+    return _preamble(loop, "Multiply large matrices with oneDNN, which torch has beside MKL.", _PRODUCTS)
+
+
+def draw_uniform_masks(loop: LoopProfile) -> Fix:
+    return _preamble(loop, "Draw dropout's masks by comparing uniform numbers with the rate.", _MASKS)
+
+
+def keep_freed_memory(loop: LoopProfile) -> Fix:
+    advice = "Have glibc keep freed memory. The process then holds on to the most that it has needed."
+    return _preamble(loop, advice, _KEEPING)
+
+
+def skip_validation(loop: LoopProfile) -> Fix:
+    advice = "Turn off the checks of `torch.distributions`. A NaN in a parameter may then go unreported."
+    return _preamble(loop, advice, _UNCHECKED)
+
+
+def use_one_thread(loop: LoopProfile) -> Fix:
+    return _preamble(loop, "Run the operators in one thread.", _ONE_THREAD)
