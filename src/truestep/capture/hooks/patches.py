@@ -93,12 +93,13 @@ class _AfterImport:
         spec = next(filter(None, specs), None)
         if spec is None or spec.loader is None or not hasattr(spec.loader, "__dict__"):
             return spec
-        loader = spec.loader
+        # Another of these finders may be waiting for the same module.
+        loader, execute = spec.loader, spec.loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
-            del loader.exec_module
+            vars(loader).pop("exec_module", None)
             with self._within():
-                loader.exec_module(module)
+                execute(module)
             self.act(name)
 
         loader.exec_module = exec_module  # type: ignore[method-assign]
