@@ -1,0 +1,51 @@
+"""Everything that watches a run's results, put together once the script has imported torch."""
+
+from collections.abc import Callable
+
+from truestep.capture.hooks.patches import Patches
+from truestep.capture.results.alignment import align, generators_now, reseed
+from truestep.capture.results.batches import BatchWatcher
+from truestep.capture.results.calls import CallWatcher
+from truestep.capture.results.holding import HeldWeights
+from truestep.capture.results.notes import Notes
+from truestep.capture.results.plan import Watch
+from truestep.capture.results.seen import END, Seen
+from truestep.capture.results.updates import UpdateWatcher
+from truestep.capture.results.variables import note_results, note_state
+
+_STATE_EVERY = 4  # a look at every buffer is dear, so the count of updates grows by this factor between two
+
+
+class Observer:
+    def __init__(self, watch: Watch, patches: Patches, seen: Seen, on_begin: Callable[[], None]) -> None:
+        """`on_begin` is called at the first batch or model call."""
+        self._watch, self._seen, self._on_begin = watch, seen, on_begin
+        self._notes, self._weights = Notes(seen), HeldWeights(watch.nudge)
+        self._generators: int | None = None
+        self._next_state = 1
+        if watch.aligned:
+            align(patches)
+        BatchWatcher(patches, self._notes, watch, self._begin)
+        CallWatcher(patches, self._notes, self._weights, self._begin)
+        UpdateWatcher(patches, self._notes, self._weights, watch.holds, self._updated)
+
+    def _begin(self) -> None:
+        if self._generators is None:
+            self._on_begin()
+            self._generators = generators_now()
+
+    def _updated(self) -> None:
+        self._begin()
+        self._seen.updates += 1
+        if self._seen.updates == self._next_state:
+            self._next_state *= _STATE_EVERY
+            note_state(self._notes, self._weights, self._seen.updates)
+        if self._watch.aligned:
+            reseed(f"update {self._seen.updates}")
+
+    def finish(self) -> None:
+        self._seen.draws = self._generators != generators_now()
+        self._notes.fetching = True
+        note_state(self._notes, self._weights, END)
+        if not self._seen.updates:
+            note_results(self._notes)
