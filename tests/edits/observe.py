@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ import torch
 from tests.reports import report_from_path
 from tests.running import assert_no_rule_failed, record_script
 from truestep.capture.process.limits import Limits
+from truestep.findings.options.doubts import doubted
 from truestep.report.as_json import to_dict
 
 # Importing takes longer than most of the scripts do, so they are forked from a process that has done it.
@@ -33,7 +35,7 @@ def observe(script, most_calls):
 
 
 def report_of(script, seconds):
-    """The JSON of `truestep run --seconds`."""
+    """The JSON of `truestep run --seconds`, with further findings for the edits that only `tune` tries."""
     return in_process(profile, script, seconds)
 
 
@@ -56,6 +58,7 @@ def profile(script, seconds):
     record_script(script, folder, Limits(seconds=seconds))
     report = report_from_path(folder)
     assert_no_rule_failed(report.warnings)
+    report = replace(report, findings=[*report.findings, *doubted(report.findings)])
     shutil.rmtree(folder)
     return to_dict(report)
 

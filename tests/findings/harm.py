@@ -30,6 +30,13 @@ def edited(source, finding):
     return "\n".join(model.edited(source.split("\n"), finding.fix.edits))
 
 
+def tried(source, fix):
+    """The script with the edits that are for a trial, or with those of a fix that has been made for one."""
+    edits = fix.to_try or fix.edits
+    assert edits
+    return "\n".join(model.edited(source.split("\n"), edits))
+
+
 def variables_of(source):
     variables = {"__name__": "script"}
     exec(source, variables)

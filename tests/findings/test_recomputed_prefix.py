@@ -135,7 +135,7 @@ def test_other_inputs_that_grow_are_left_alone(saved, name):
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
-def test_generate_is_told_to_keep_its_cache_unless_the_name_may_be_the_users(saved, is_wrapped):
+def test_generate_is_told_to_keep_its_cache_whatever_else_has_that_name(saved, is_wrapped):
     wrapper = "def generate(*given): pass" if is_wrapped else "pass"
     recorded = saved(f"""
         from transformers import GPT2Config, GPT2LMHeadModel
@@ -145,7 +145,7 @@ def test_generate_is_told_to_keep_its_cache_unless_the_name_may_be_the_users(sav
         gpt.generate(torch.ones(4, 100, dtype=torch.long), max_new_tokens=30, use_cache=False)
         """)
     fix = only(recorded.report, "recomputed-prefix").fix
-    assert "use_cache=True" in fix.code and bool(fix.edits) != is_wrapped
+    assert "use_cache=True" in fix.code and fix.edits
 
 
 def test_a_model_that_looks_ahead_gets_no_promise(saved):

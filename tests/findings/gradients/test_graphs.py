@@ -114,7 +114,7 @@ def test_steps_that_slow_down_on_one_size_of_input_pay_for_kept_graphs(saved):
     assert only(report_from_run(run), "grad-in-evaluation").saves > 0.7
 
 
-def test_a_loop_that_trains_and_evaluates_by_turns_gets_no_edit(saved):
+def test_a_loop_that_trains_and_evaluates_by_turns_keeps_its_gradients_to_train(saved):
     body = """
     net, losses = mlp(8, 8, 8), []
     optimizer = sgd(net)
@@ -133,7 +133,7 @@ def test_a_loop_that_trains_and_evaluates_by_turns_gets_no_edit(saved):
     recorded = saved(body, START)
     finding = only(recorded.report, "grad-in-evaluation")
     assert finding.where == recorded.script.where("cause")
-    assert not finding.fix.edits and "set_grad_enabled" in finding.fix.code
+    assert finding.fix.edits and "set_grad_enabled(bool(training))" in finding.fix.code
 
 
 GROWS = """

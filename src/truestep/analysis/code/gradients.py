@@ -5,9 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 
 from truestep.analysis.code.flow import keeps_graph
-from truestep.analysis.code.reach import is_shared
+from truestep.analysis.code.reach import is_shared, reads_of
 from truestep.analysis.profile import LoopProfile
-from truestep.source import LoopNode, SourceFile, SourceLine, called, calls_in, names_in, own_nodes
+from truestep.source import (
+    FunctionNode,
+    LoopNode,
+    SourceFile,
+    SourceLine,
+    called,
+    calls_in,
+    names_in,
+    own_nodes,
+)
 
 _DIFFERENTIATING = ("backward", "manual_backward", "grad")
 # What these methods give has no graph behind it.
@@ -43,8 +52,29 @@ def every_backward_ran(loop: LoopProfile) -> bool:
         {each.operator.owner.clock.stack for each in loop.flow.actions if each.backward} if loop.flow else ()
     )
     ran = {loop.source.at(frame).innermost for stack in stacks for frame in loop.stacks.frames(stack)}
-    calls = ((file, call) for file, call in loop.source.calls() if called(call) in _DIFFERENTIATING)
-    return all(file.at(call.lineno).innermost in ran for file, call in calls)
+    return all(line.innermost in ran for line in differentiating(loop))
+
+
+def differentiating(loop: LoopProfile) -> list[SourceLine]:
+    """The lines of the user's files that differentiate something."""
+    return [file.at(call.lineno) for file, call in loop.source.calls() if called(call) in _DIFFERENTIATING]
+
+
+def never_differentiates(loop: LoopProfile) -> bool:
+    """Of the whole script. Given an optimizer, or as a trainer, a library may."""
+    names = ((file.at(call.lineno), file.imported(call.func)) for file, call in loop.source.calls())
+    training = (line for line, name in names if name.endswith("Trainer") or ".optim." in name)
+    outermost = ((line.file, line.path[0]) for line in (*differentiating(loop), *training) if line.path)
+    is_used = (
+        not isinstance(e, FunctionNode) or e.decorator_list or reads_of(loop.source, at, e)
+        for at, e in outermost
+    )
+    return not (loop.training_loops or any(is_used))
+
+
+def is_cut_off(line: SourceLine) -> bool:
+    """Whether its statement itself takes all that it works out off the graph."""
+    return bool(line.statement and not _may_have_graph(line.statement, None))
 
 
 def may_reach_backward(line: SourceLine) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.views.attention import Attention, Fates
 from truestep.findings.fixes.attention_code import AttentionReader, NotAttention, Scores
-from truestep.findings.fixes.editing import fix, sketch
+from truestep.findings.fixes.editing import at_top, fix, or_trial, sketch
 from truestep.findings.fixes.removing import instead_of_several
 from truestep.findings.fixes.rewriting import Rewrite, with_arguments
 from truestep.findings.model import Fix
@@ -23,6 +23,15 @@ _BY_HAND = (
     "masked gives zeros, and `dropout_p` applies in evaluation too."
 )
 _SWITCH = "attn_implementation"
+_EVENLY = f"""
+
+def new__fused_attention(query, key, value, attn_mask=None, **options):
+    if attn_mask is not None:  # a row that is all masked attends evenly, as under a finite filler
+        empty = ~attn_mask.any(-1, keepdim=True)
+        query, attn_mask = query.masked_fill(empty, 0), attn_mask | empty
+    return {_CALL}(query, key, value, attn_mask, **options)
+
+"""
 
 
 class Fused(NamedTuple):
@@ -77,11 +86,12 @@ def _eager_choices(loop: LoopProfile) -> Iterator[tuple[SourceLine, ast.expr]]:
         for node in ast.walk(file.tree):
             match node:
                 case (
-                    ast.keyword(str(name), ast.Constant("eager") as value)
-                    | ast.Assign([ast.Attribute(attr=name)], ast.Constant("eager") as value)
-                    | ast.Call(ast.Attribute(attr=name), [ast.Constant("eager") as value])
+                    ast.keyword(str(name), value)
+                    | ast.Assign([ast.Attribute(attr=name)], value)
+                    | ast.Call(ast.Attribute(attr=name), [value])
                 ) if name.endswith(_SWITCH):
-                    yield file.at(value.lineno), value
+                    choices = (value.body, value.orelse) if isinstance(value, ast.IfExp) else (value,)
+                    yield from ((file.at(e.lineno), e) for e in choices if getattr(e, "value", "") == "eager")
 
 
 def _without_weights(line: SourceLine, stack: Stack) -> Fix:
@@ -154,6 +164,13 @@ def _in_place(
     sure = not (is_changed or is_read or scores.fills_finite)
     advice = _ADVICE + _CAUSAL * bool(scores.mask) + _BY_HAND * scores.fills_finite
     made = instead_of_several(fix(advice, rewrite.insert(), sure=sure), last, steps)
+    if scores.fills_finite and not (is_changed or is_read):  # a filler too small to hide shows at once
+        rewrite.replace(
+            node, _call(scores, value, rank, main.mask_rank).replace(_CALL, "new__fused_attention")
+        )
+        made = or_trial(
+            made, instead_of_several(fix("", at_top(last, _EVENLY), rewrite.insert()), last, steps)
+        )
     return Fused(made, is_causal=scores.is_causal)
 
 

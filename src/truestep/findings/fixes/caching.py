@@ -17,13 +17,7 @@ def cached_prefix(loop: LoopProfile, frame: Frame | None, recurrent: bool, looks
     line, advice = loop.source.at(frame), (_STATE if recurrent else _KEYS) + _AHEAD * looks_ahead
     if any(name.startswith(GENERATES) for name in loop.record.intake.callers):
         advice = "Let `generate` keep each layer's keys and values."
-        for call in (each for each in calls_in(line.statement) if called(each) == "generate"):
-            rewrite = Rewrite(line)
-            rewrite.replace(call, with_arguments(rewrite.text(call), {"use_cache": "True"}))
-            # A wrapper of the user's may have the same name, and no such option.
-            is_wrapped = any(loop.source.mentions("def generate("))
-            return fix(advice, rewrite.insert(), sure=not is_wrapped)
-        return sketch(advice, "model.generate(..., use_cache=True)")
+        return _with_cache(loop, advice) or sketch(advice, "model.generate(..., use_cache=True)")
     if recurrent:
         return sketch(advice, "output, state = rnn(newest, state)")
     if any(function.name.startswith("transformers.") for function in loop.library_functions):
@@ -35,6 +29,22 @@ def cached_prefix(loop: LoopProfile, frame: Frame | None, recurrent: bool, looks
         "k, v = torch.cat([kept_k, k], dim=-2), torch.cat([kept_v, v], dim=-2)  # in each attention layer",
         at=line,
     )
+
+
+def _with_cache(loop: LoopProfile, advice: str) -> Fix | None:
+    """On the user's innermost line, since a wrapper may have the same name and no such option."""
+    stacks = (each.site.stack for each in loop.flow.measured if each.reads_weights) if loop.flow else ()
+    lines = {loop.source.at(loop.stacks.frame(stack)) for stack in set(stacks)}
+    calls = {call: line for line in lines for call in calls_in(line.statement) if called(call) == "generate"}
+    if len(calls) != 1:
+        return None
+    ((call, line),) = calls.items()
+    rewrite, given = Rewrite(line), {each.arg: each.value for each in call.keywords}
+    if None in given and "use_cache" not in given:  # it may be among what is unpacked
+        rewrite.replace(given[None], f'{{**{rewrite.operand(given[None])}, "use_cache": True}}')
+    else:
+        rewrite.replace(call, with_arguments(rewrite.text(call), {"use_cache": "True"}))
+    return fix(advice, rewrite.insert())
 
 
 def cached_features(size: str, is_fetched: bool) -> Fix:

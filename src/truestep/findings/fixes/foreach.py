@@ -3,11 +3,14 @@
 from truestep.analysis.code.switches import Switch
 from truestep.analysis.flow.graph import DataFlow
 from truestep.analysis.flow.rounds import LikeRounds
+from truestep.analysis.profile import LoopProfile
 from truestep.findings.fixes.averaging import as_one_average
-from truestep.findings.fixes.editing import fix, sketch
+from truestep.findings.fixes.editing import fix, or_trial, sketch
+from truestep.findings.fixes.mapping import mapped_over_rows
 from truestep.findings.fixes.rewriting import Rewrite, with_arguments
 from truestep.findings.fixes.vectorise import CHECK, whole_loop
 from truestep.findings.model import Fix
+from truestep.source import calls_in
 
 _KEPT = "The lists can be kept from step to step."
 _REDUCING = ("norm", "sum", "mean", "max", "min", "dot", "any", "all", "std", "var")
@@ -64,7 +67,25 @@ def _switched(switch: Switch) -> Fix:
     return fix(advice, rewrite.insert(), sure=switch.is_literal)
 
 
-def all_at_once(rounds: LikeRounds) -> Fix:
+def all_at_once(loop: LoopProfile, rounds: LikeRounds) -> Fix:
+    sizes = ({tuple(given.shape for given in e.arguments) for e in each} for each in rounds.alike)
+    is_even = all(len(each) == 1 for each in sizes) and all(len(e) % rounds.count == 0 for e in rounds.alike)
+    mapped = mapped_over_rows(rounds.heading) if is_even and not _may_draw(loop, rounds) else None
+    return or_trial(_on_whole_tensors(rounds), mapped)
+
+
+def _may_draw(loop: LoopProfile, rounds: LikeRounds) -> bool:
+    """From a generator other than torch's. One draw would then serve all rounds."""
+    stacks = {each.site.stack for each in rounds.actions}
+    lines = {loop.source.at(frame) for stack in stacks for frame in loop.stacks.frames(stack)}
+    scopes = {(line.file, line.function) for line in lines} | {
+        (rounds.heading.file, rounds.heading.innermost)
+    }
+    names = (file.imported(call.func) for file, scope in scopes for call in calls_in(scope))
+    return any(name.startswith(("random.", "numpy.random.")) for name in names)
+
+
+def _on_whole_tensors(rounds: LikeRounds) -> Fix:
     if (node := rounds.heading.loop) and (code := whole_loop(node)):
         return sketch(f"Replace the loop with work on whole tensors. {CHECK}", *code, at=rounds.heading)
     if any(len({c.block for e in each for c in e.reads if c.weight}) >= len(each) for each in rounds.alike):
@@ -75,6 +96,7 @@ def all_at_once(rounds: LikeRounds) -> Fix:
         return Fix(
             "Pad the pieces to one size and mask, or join them and keep an index of where each belongs."
         )
-    return Fix(
+    advice = (
         "Give the rounds a dimension of their own, so that one call takes them all. `torch.vmap` can do that."
     )
+    return Fix(advice)

@@ -3,21 +3,22 @@
 import ast
 from collections.abc import Collection, Iterable, Iterator
 
+from truestep.analysis.code.branches import OF_CONTAINERS, fixed_conditions, ruled_out
 from truestep.analysis.code.reach import is_shared
+from truestep.analysis.code.same_input import is_always_given_the_same
 from truestep.analysis.flow.actions import Action
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.sums import largest, summed
-from truestep.findings.fixes.editing import Insert, fix, sketch
-from truestep.findings.fixes.rewriting import Rewrite, indented
+from truestep.findings.fixes.editing import Insert, fix, or_trial, sketch
+from truestep.findings.fixes.rewriting import Rewrite, indented, with_arguments
 from truestep.findings.model import Fix
-from truestep.source import SourceLine, names_in, own_nodes, walk
+from truestep.source import SourceLine, called, calls_in, names_in, own_nodes, walk
 from truestep.trace.timeline import Frame
 
 ONCE = "Work it out once and keep the result, and again only when its inputs change."
 _CACHING_LAYERS = {"GCNConv", "GCN2Conv", "SGConv", "SSGConv", "APPNP", "FAConv"}  # those of torch_geometric
 _WITH_ENCODERS = ("ForConditionalGeneration", "EncoderDecoderModel", "MarianMTModel")  # Hugging Face's
 _MODES = {"torch.no_grad", "torch.inference_mode"}
-_OF_CONTAINERS = {"append", "extend", "insert", "pop", "remove", "reverse", "clear", "update", "setdefault"}
 
 
 def in_library(loop: LoopProfile, work: Collection[Action]) -> Fix | None:
@@ -25,13 +26,36 @@ def in_library(loop: LoopProfile, work: Collection[Action]) -> Fix | None:
     stacks = [(loop.stacks.of(each.stack), each.time) for each in work]
     layer = largest(summed((stack.module_type, time) for stack, time in stacks))
     if layer in _CACHING_LAYERS:
-        return Fix(f"If the graph is always the same, in evaluation too, give `{layer}` `cached=True`.")
+        advice = f"If the graph is always the same, in evaluation too, give `{layer}` `cached=True`."
+        return or_trial(Fix(advice), _cached(loop, layer))
     inside, _ = max(stacks, key=lambda each: each[1])
     if inside.model.endswith(_WITH_ENCODERS) and "encoder" in inside.path.split("."):
         return Fix(
             "Call `get_encoder()` once for each input, and give the model its result as `encoder_outputs=`."
         )
     return None
+
+
+def _cached(loop: LoopProfile, kind: str) -> Fix | None:
+    """Only where the source shows that no call of these layers, now or later, is given another graph."""
+    facts = loop.flow.facts if loop.flow else None
+    weights = [each for each in facts.weights if each.module_type == kind] if facts else []
+    made = {tuple(map(loop.source.at, loop.stacks.frames(each.made)[-2:])) for each in weights}
+    inserts = []
+    for lines in sorted(made, key=lambda each: [line.number for line in each]):
+        match lines, [line.statement for line in lines]:
+            case (model, line), [ast.Assign(), ast.Assign([ast.Attribute() as layer], ast.Call() as call)]:
+                if called(call) != kind or not is_always_given_the_same(
+                    loop.source, model, (line.file, layer)
+                ):
+                    return None
+                rewrite = Rewrite(line)
+                inserts.append(
+                    rewrite.replace(call, with_arguments(rewrite.text(call), {"cached": "True"})).insert()
+                )
+            case _:
+                return None
+    return fix("", *inserts)
 
 
 def hoisted(loop: LoopProfile, frames: Iterable[Frame], sure: bool) -> Fix:
@@ -49,7 +73,11 @@ def hoisted(loop: LoopProfile, frames: Iterable[Frame], sure: bool) -> Fix:
             case _:
                 return Fix(ONCE)
     inserts = (Insert(loop.line, "\n".join(before), "before", "just before the loop"), *instead)
-    if sure and _all_ran(loop) and not any(is_shared(loop, line) for line in lines):
+    if (
+        sure
+        and _all_ran(loop, set.intersection(*(ruled_out(loop, e) for e in lines)))
+        and not any(is_shared(loop, line) for line in lines)
+    ):
         return fix("Work it out once, before the loop.", *inserts)
     return sketch(ONCE, *inserts)
 
@@ -60,7 +88,9 @@ def _once(loop: LoopProfile, line: SourceLine, name: str, value: ast.expr, moved
     if head is None or head not in line.path or name in moved or _is_refilled(head, name):
         return None
     blocks = [line.file.at(node.lineno) for node in line.path[line.path.index(head) + 1 : -1]]
-    if not all(isinstance(each.innermost, ast.With) and {*each.library_calls} <= _MODES for each in blocks):
+    conditions = dict(fixed_conditions(loop, line))
+    modes = [each for each in blocks if each.innermost not in conditions]
+    if not all(isinstance(each.innermost, ast.With) and {*each.library_calls} <= _MODES for each in modes):
         return None
     earlier = (node for node in own_nodes(head) if isinstance(node, ast.Expr) and node.lineno < line.number)
     own = {each for each in names_in(value) if not line.file.imported(ast.Name(each))}
@@ -76,7 +106,12 @@ def _once(loop: LoopProfile, line: SourceLine, name: str, value: ast.expr, moved
             return None
     code = f"new__{name}_once = {rewrite.insert().code.partition('=')[2].strip()}"
     for block in reversed(blocks):
-        code = f"{Rewrite(block).insert().code}:\n{indented(line, code)}"
+        heading = Rewrite(block).insert().code
+        if isinstance(node := block.innermost, ast.If):
+            heading = (
+                f"if {ast.unparse(node.test if conditions[node] else ast.UnaryOp(ast.Not(), node.test))}"
+            )
+        code = f"{heading}:\n{indented(line, code)}"
     return code
 
 
@@ -88,7 +123,7 @@ def _is_refilled(head: ast.AST, name: str) -> bool:
     """Whether it may be a list or a dictionary that the loop changes, which leaves no operator."""
     for node in walk(head):
         match node:
-            case ast.Attribute(ast.Name(owner), method) if owner == name and method in _OF_CONTAINERS:
+            case ast.Attribute(ast.Name(owner), method) if owner == name and method in OF_CONTAINERS:
                 return True
             case ast.AugAssign(ast.Name(owner)) | ast.Subscript(ast.Name(owner), _, ast.Store() | ast.Del()):
                 if owner == name:
@@ -101,14 +136,14 @@ def _is_set_in(head: ast.AST, node: ast.expr) -> bool:
     return ast.unparse(node) in map(ast.unparse, stored)
 
 
-def _all_ran(loop: LoopProfile) -> bool:
+def _all_ran(loop: LoopProfile, never: set[ast.AST]) -> bool:
     """Whether windows saw all of the body and what it calls. Any other line may change the inputs."""
     lines = {loop.source.at(frame) for stack in loop.visits for frame in loop.stacks.frames(stack)}
     callers = {loop.source.at(each).function for stack in loop.visits for each in _callers(loop, stack)}
     scopes = {(line.file, line.function) for line in lines if line.function and line.function not in callers}
     seen = {line.innermost for line in lines}
     return all(
-        node in seen or _changes_nothing(file.at(node.lineno), node)
+        node in seen or node in never or _changes_nothing(file.at(node.lineno), node)
         for file, scope in [(loop.line.file, loop.line.path[-1]), *scopes]
         for node in own_nodes(scope)
         if isinstance(node, ast.stmt)
@@ -125,4 +160,5 @@ def _callers(loop: LoopProfile, stack: int) -> Iterator[Frame]:
 
 def _changes_nothing(line: SourceLine, node: ast.stmt) -> bool:
     is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    return is_docstring or isinstance(node, ast.Raise | ast.Global) or line.bare_call == "print"
+    only_asks = isinstance(node, ast.If) and not any(calls_in(node.test))
+    return is_docstring or only_asks or isinstance(node, ast.Raise | ast.Global) or line.bare_call == "print"

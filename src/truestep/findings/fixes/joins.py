@@ -2,10 +2,11 @@
 
 import ast
 
+from truestep.analysis.code.branches import fixed_conditions, ruled_out
 from truestep.analysis.code.variables import other_uses
 from truestep.analysis.profile import LoopProfile
 from truestep.findings.fixes.editing import Insert, fix
-from truestep.findings.fixes.rewriting import Rewrite
+from truestep.findings.fixes.rewriting import Rewrite, indented
 from truestep.findings.model import Fix
 from truestep.source import SourceLine, names_in
 
@@ -32,7 +33,8 @@ def joined_once(loop: LoopProfile, line: SourceLine) -> Fix | None:
     if full not in _COPIES or name != ast.unparse(target):
         return None
     told = f"Each step copies all of `{name}` so far."
-    if not isinstance(whole, ast.Name) or name in names_in(piece) or other_uses(loop, line, name) != []:
+    uses = other_uses(loop, line, name) if isinstance(whole, ast.Name) else None
+    if uses is None or name in names_in(piece) or not ruled_out(loop, line).issuperset(uses):
         return Fix(f"{told} Make room ahead, write each piece into that, and use the part that is filled.")
     rewrite = Rewrite(line)
     options, join = list(map(rewrite.text, [*rest, *keywords])), rewrite.text(function)
@@ -41,14 +43,15 @@ def joined_once(loop: LoopProfile, line: SourceLine) -> Fix | None:
         join = "np.concatenate"
         if not options:
             first, copy = f"np.ravel({name})", f"{copy}.ravel()"
+    joined = f"{name} = {join}({', '.join(['new__pieces', *options])})"
+    if fixed_conditions(loop, line):  # with other flags, the line never runs
+        joined = (
+            f"if new__pieces:\n{indented(line, joined.replace('new__pieces', f'[{first}, *new__pieces]'))}"
+        )
+        first = ""
     return fix(
         f"{told} Nothing else in the loop uses it, so gather the pieces in a list, and join them once.",
         Insert(loop.line, f"new__pieces = [{first}]", "before", "just before the loop"),
         Insert(line, f"new__pieces.append({copy})", note=f"in place of line {line.number}"),
-        Insert(
-            loop.line,
-            f"{name} = {join}({', '.join(['new__pieces', *options])})",
-            "after",
-            "just after the loop",
-        ),
+        Insert(loop.line, joined, "after", "just after the loop"),
     )

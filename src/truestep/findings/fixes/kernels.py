@@ -1,8 +1,12 @@
 """Getting an operator off a slow path of the CPU's."""
 
+import ast
+
 from truestep.analysis.profile import LoopProfile
-from truestep.findings.fixes.editing import at_top, fix, sketch
+from truestep.findings.fixes.editing import at_top, fix, or_trial, sketch
+from truestep.findings.fixes.inlining import Inlining, TensorCall
 from truestep.findings.model import Fix
+from truestep.source import SourceLine, walk
 
 
 def flush_subnormals(loop: LoopProfile) -> Fix:
@@ -45,6 +49,19 @@ def whole_rows() -> Fix:
     )
 
 
-def one_product() -> Fix:
+def one_product(line: SourceLine) -> Fix:
     advice = "Multiply by the matrix itself, with the vectors as the rows of another."
-    return sketch(advice, "result = vectors @ matrix.T  # for `(matrix @ vectors[..., None])[..., 0]`")
+    shown = sketch(advice, "result = vectors @ matrix.T  # for `(matrix @ vectors[..., None])[..., 0]`")
+    return or_trial(shown, _as_einsum(line))
+
+
+def _as_einsum(line: SourceLine) -> Fix | None:
+    """It broadcasts as `@` does, but takes what one factor lacks for more rows of the other."""
+    rewrite, found = Inlining(line), []
+    for node in walk(line.statement):
+        match rewrite.call(node) if isinstance(node, ast.Call) else node:
+            case ast.BinOp(left, ast.MatMult(), right) | TensorCall("matmul", left, [right]):
+                found.append(
+                    (node, f'torch.einsum("...ij,...jk->...ik", {rewrite.text(left)}, {rewrite.text(right)})')
+                )
+    return fix("", rewrite.replace(*found[0]).insert()) if len(found) == 1 else None

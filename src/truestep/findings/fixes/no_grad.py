@@ -2,15 +2,25 @@
 
 from collections.abc import Iterable
 
-from truestep.analysis.code.gradients import every_backward_ran, may_reach_backward
+from truestep.analysis.code.branches import needed_for
+from truestep.analysis.code.gradients import (
+    differentiating,
+    every_backward_ran,
+    is_cut_off,
+    may_reach_backward,
+    never_differentiates,
+)
 from truestep.analysis.code.reach import is_shared
 from truestep.analysis.flow.graphs import nodes_made
 from truestep.analysis.profile import LoopProfile
 from truestep.findings.fixes.editing import Insert, fix, sketch
 from truestep.findings.fixes.rewriting import Rewrite, indented
 from truestep.findings.model import Fix
+from truestep.source import SourceLine
 from truestep.trace.timeline import Frame
 
+_OFF = "torch.no_grad()"
+_WHENEVER = "Turn gradients off whenever this loop only evaluates."
 _MOST_LINES = 3  # that each get a `with` of their own: for more, one around them all reads better
 
 
@@ -19,11 +29,15 @@ def evaluate_without_graph(loop: LoopProfile, frame: Frame | None) -> Fix:
         made = nodes_made(flow.actions)
         starts = {loop.body_frame(each.site.stack) for each in made if each.reads_weights}
         inside = all(loop.line.loop in loop.source.at(each).path for each in starts)
+        if inside and (inserts := _only_to_train(loop, starts)):
+            return fix(_WHENEVER, *inserts)
         if inside and (inserts := _under_no_grad(loop, starts)):
             return fix("Turn gradients off for the model's call.", *inserts)
+        if not loop.line.loop and never_differentiates(loop) and (inserts := _under(_OFF, [loop.line])):
+            return fix("Turn gradients off around the loop.", *inserts)
     if any(each.frame == loop.frame for each in loop.training_loops):
         code = "with torch.set_grad_enabled(is_training):\n    ...  # the model's call, as before"
-        return sketch("Turn gradients off whenever this loop only evaluates.", code, at=loop.source.at(frame))
+        return sketch(_WHENEVER, code, at=loop.source.at(frame))
     header = loop.line.text.strip().partition("  #")[0]
     plain = header.startswith(("for ", "while ")) and header.endswith(":")
     body = f"{header}\n        ...  # as before" if plain else "...  # the loop, as before"
@@ -34,7 +48,8 @@ def evaluate_without_graph(loop: LoopProfile, frame: Frame | None) -> Fix:
 def run_without_graph(loop: LoopProfile, frames: Iterable[Frame]) -> Fix:
     lines = [loop.source.at(each) for each in frames]
     inserts = _under_no_grad(loop, frames)
-    if inserts and every_backward_ran(loop) and not any(map(may_reach_backward, lines)):
+    is_seen = every_backward_ran(loop) or all(map(is_cut_off, lines))
+    if inserts and is_seen and not any(map(may_reach_backward, lines)):
         return fix("Turn gradients off for it.", *inserts)
     advice = "Turn gradients off for it, unless a step that was not recorded differentiates its result."
     pieces: list[Insert | str] = [*inserts] or ["with torch.no_grad():\n    ...  # as before"]
@@ -42,13 +57,31 @@ def run_without_graph(loop: LoopProfile, frames: Iterable[Frame]) -> Fix:
 
 
 def _under_no_grad(loop: LoopProfile, frames: Iterable[Frame | None]) -> list[Insert]:
-    """Empty unless each is a simple statement that serves this loop alone."""
-    lines = {line.statement: line for line in map(loop.source.at, frames)}
-    if None in lines or len(lines) > _MOST_LINES or any(is_shared(loop, each) for each in lines.values()):
+    """Empty if another caller may need the graph of any."""
+    lines = list(map(loop.source.at, frames))
+    is_needed = any(is_shared(loop, each) and may_reach_backward(each) for each in lines)
+    return [] if is_needed and not never_differentiates(loop) else _under(_OFF, lines)
+
+
+def _only_to_train(loop: LoopProfile, frames: Iterable[Frame | None]) -> list[Insert]:
+    """Where every backward pass is in this loop, under a condition that holds for all of it."""
+    needs = [list(needed_for(loop, each)) for each in differentiating(loop)]
+    if not (test := next((e for own in needs[:1] for e in own if all(e in each for each in needs)), None)):
+        return []
+    lines = list(map(loop.source.at, frames))
+    blocks = (line.file.at(node.lineno) for line in lines for node in line.path[:-1])
+    still = " and torch.is_grad_enabled()" * any("set_grad_enabled" in each.calls for each in blocks)
+    return _under(f"torch.set_grad_enabled(bool({test}){still})", lines)
+
+
+def _under(manager: str, lines: Iterable[SourceLine]) -> list[Insert]:
+    """Empty unless they are a few simple statements."""
+    own = {line.statement: line for line in lines}
+    if None in own or len(own) > _MOST_LINES:
         return []
     return [
-        Insert(line, f"with torch.no_grad():\n{indented(line, Rewrite(line).insert().code)}")
-        for line in sorted(lines.values(), key=lambda line: line.number)
+        Insert(line, f"with {manager}:\n{indented(line, Rewrite(line).insert().code)}")
+        for line in sorted(own.values(), key=lambda line: line.number)
     ]
 
 

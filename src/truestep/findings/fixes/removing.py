@@ -4,7 +4,8 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from truestep.findings.model import Fix
+from truestep.analysis.code.temporaries import block_of
+from truestep.findings.model import Edit, Fix
 from truestep.source import SourceLine, holds
 
 
@@ -27,3 +28,14 @@ def instead_of_several(made: Fix, line: SourceLine, gone: Sequence[ast.stmt]) ->
     ]
     old = "\n".join(text[number - 1] for number in every)
     return replace(made, edits=[*imports, edit._replace(line=every[0], old=old, new="\n".join(new))])
+
+
+def without(line: SourceLine) -> Edit | None:
+    """A blank line in place of the statement that begins on a line. None if it shares one."""
+    node, text = line.path[-1], line.file.text
+    start, end = line.file.span(node)
+    lead, rest = text[text.rfind("\n", 0, start) + 1 : start], text[end:].partition("\n")[0]
+    if lead.strip() or rest.strip()[:1] == ";" or text.startswith("elif", start):
+        return None
+    new = "" if block_of(line.file, node)[1:] else f"{lead}pass"
+    return Edit(line.file.name, node.lineno, lead + text[start:end] + rest, new, "")

@@ -2,13 +2,15 @@
 
 from truestep.analysis.code.sorts import SlicedSort, sliced_sort
 from truestep.analysis.flow.actions import Action
-from truestep.analysis.flow.needs import Cause
+from truestep.analysis.flow.needs import Cause, Need
 from truestep.analysis.flow.sorts import PartlyRead
-from truestep.findings.fixes.editing import fix, sketch
+from truestep.findings.fixes.editing import fix, or_trial, sketch
+from truestep.findings.fixes.fewer_rows import picked_first, with_targets_only
 from truestep.findings.fixes.rewriting import Rewrite
 from truestep.findings.model import Fix
 from truestep.source import SourceLine
 
+_REDUCTION = 3  # the position of that argument of a loss, which is 0 for none
 _FIXES: dict[Cause, tuple[str, str]] = {
     "picked": (
         "Pick those positions before this layer, and not after it.",
@@ -46,8 +48,12 @@ _FIXES: dict[Cause, tuple[str, str]] = {
 }
 
 
-def select_first(cause: Cause) -> Fix:
-    return sketch(*_FIXES[cause])
+def select_first(need: Need, layer: SourceLine, dropping: SourceLine) -> Fix:
+    """`dropping` is the line that uses only a part of what the `layer` line gives."""
+    shown = sketch(*_FIXES[need.cause])
+    if need.cause == "ignored" and need.by.inputs.values[_REDUCTION:][:1] != (0,):
+        return or_trial(shown, with_targets_only(layer, dropping))
+    return or_trial(shown, picked_first(layer, dropping) if need.cause == "picked" else None)
 
 
 def only_the_best(read: PartlyRead, line: SourceLine) -> Fix:

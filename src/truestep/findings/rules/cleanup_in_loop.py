@@ -11,6 +11,8 @@ from truestep.analysis.sums import summed
 from truestep.analysis.views.pauses import pauses_of
 from truestep.analysis.views.statements import Statement, frames_of, stacks_of
 from truestep.findings import places
+from truestep.findings.fixes.cleaning import collecting_less, never_emptying
+from truestep.findings.fixes.editing import or_trial
 from truestep.findings.model import Explained, Finding, Fix
 from truestep.findings.phrases import cost, line_name
 from truestep.text import duration, listed
@@ -36,7 +38,7 @@ def cleanup_between_epochs(loop: LoopProfile, explained: Explained) -> Iterator[
     for pause in pauses_of(loop):
         if explained.isdisjoint(pause.statement.lines) and (cause := _cause(loop, pause.statement)):
             why = f"{cause}. Between epochs that takes {duration(pause.each_ms)} each time."
-            frame, fix = pause.statement.frame, _fix([pause.statement])
+            frame, fix = pause.statement.frame, _fix(loop, [pause.statement])
             yield Finding("cleanup-in-loop", frame, why, fix, Change(), between_ms=pause.step_ms)
 
 
@@ -64,7 +66,12 @@ def _finding(loop: LoopProfile, statements: list[Statement]) -> Finding:
     # What no window saw cannot be replayed.
     change = Change(factor, lambda wait: wait.site.stack in stacks, stalls=not statements[0].visits)
     return Finding(
-        "cleanup-in-loop", statements[0].frame, why, _fix(statements), change, covers=frames_of(statements)
+        "cleanup-in-loop",
+        statements[0].frame,
+        why,
+        _fix(loop, statements),
+        change,
+        covers=frames_of(statements),
     )
 
 
@@ -82,9 +89,12 @@ def _allocating(loop: LoopProfile) -> dict[int, float]:
     return shares
 
 
-def _fix(statements: list[Statement]) -> Fix:
+def _fix(loop: LoopProfile, statements: list[Statement]) -> Fix:
     lines = listed(line_name(statement.frame, statements[0].frame) for statement in statements)
-    return Fix(f"Take out the call on {lines}. {_NEEDLESS} If memory then grows, make it far less often.")
+    shown = Fix(f"Take out the call on {lines}. {_NEEDLESS} If memory then grows, make it far less often.")
+    if emptying := [each.line for each in statements if _cause(loop, each) == _EMPTYING]:
+        return or_trial(shown, never_emptying(emptying))
+    return or_trial(shown, collecting_less(loop))
 
 
 def _from_calls(loop: LoopProfile) -> Iterator[Finding]:

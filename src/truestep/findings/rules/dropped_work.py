@@ -109,7 +109,7 @@ def _finding(
         _ID,
         frame,
         f"{_subject(loop, layers)} takes {cost(loop, flow.ms(left, flow.settled))}, but {how}.",
-        select_first(main.cause),
+        select_first(main, loop.source.at(frame), loop.source.at(dropping[-1] if dropping else None)),
         loop.gains.if_on_record(flow.change(left, flow.settled)),
         changes_results=any("dropout" in each.name and each.gives for each in needs),  # other random draws
         covers=loop.stacks.lines(each.site.stack for each in layers),

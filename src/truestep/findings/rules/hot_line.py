@@ -11,7 +11,9 @@ from truestep.analysis.views.maths import call_of
 from truestep.analysis.views.purposes import errand_of, is_needed
 from truestep.analysis.views.statements import Statement, frames_of, leaving, main_of, stacks_of
 from truestep.findings.fixes.cheaper import cheaper, is_closed
+from truestep.findings.fixes.editing import or_trial
 from truestep.findings.fixes.joins import joined_once
+from truestep.findings.fixes.keeping import as_a_ring, copied_once
 from truestep.findings.fixes.less_often import RARER, less_often
 from truestep.findings.fixes.side_work import only_gathering
 from truestep.findings.model import Explained, Finding
@@ -174,6 +176,7 @@ def _finding(loop: LoopProfile, group: list[Statement]) -> Finding:
     closed = first.share_in(is_closed) > 0.5
     fix = joined_once(loop, first.line) or only_gathering(loop, first.line, functions)
     fix = fix or cheaper(first.line, inside if is_forward(inside) else first.entry, closed)
+    fix = or_trial(fix, copied_once(loop, first.line) or as_a_ring(loop.source, first.line))
     change = Change(leaving(0.0, group), stalls=not first.visits)
     # A library's work that is not seen to watch the model or feed it may be the real work, as physics is.
     is_known = errand and (errand.follows_model or errand.purpose == "input" or first.activity)

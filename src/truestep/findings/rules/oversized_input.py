@@ -10,6 +10,8 @@ from truestep.analysis.profile import LoopProfile
 from truestep.analysis.sums import grouped
 from truestep.analysis.views.input_sources import InputSource, sources_of
 from truestep.analysis.views.reading import FAR_MORE_READ
+from truestep.findings.fixes.editing import or_trial
+from truestep.findings.fixes.keeping import read_once
 from truestep.findings.fixes.smaller_input import cut_first, drafted, mapped, read_in_parts, smaller_copies
 from truestep.findings.model import Explained, Finding, Fix
 from truestep.findings.phrases import library_name, line_list
@@ -146,7 +148,8 @@ def _reading_less(source: InputSource, reads: list[SizeRecord], ratio: float) ->
         return smaller_copies((0, 0), is_cropped=True), _MARGIN**2 / ratio, True
     size, is_same = read.file_bytes / read.calls, all(each.files == 1 for each in reads)
     by_mapping = min((_MAPPING + size / ratio) / (_OPENING + size), 1.0)
+    lines = [source.loop.source.at(source.frame_of(each)) for each in reads]
     if read.suffix == ".npy" and (not is_same or 1 - by_mapping >= _NEARLY_AS_GOOD):
-        lines = [source.loop.source.at(source.frame_of(each)) for each in reads]
         return mapped(lines, source.batch_size) or read_in_parts(read, is_same), by_mapping, True
-    return read_in_parts(read, is_same), 1 / ratio, is_same
+    once = read_once(source.loop.source, lines[0], read.function) if is_same else None
+    return or_trial(read_in_parts(read, is_same), once), 1 / ratio, is_same

@@ -11,7 +11,8 @@ from truestep.analysis.flow.padded import Padded, padded_inputs
 from truestep.analysis.flow.sizes import on_fewer_rows, results_of
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.sums import grouped
-from truestep.findings.fixes.trimming import by_length, to_longest
+from truestep.findings.fixes.editing import or_trial
+from truestep.findings.fixes.trimming import by_length, to_longest, trimmed_at_call
 from truestep.findings.model import Explained, Finding
 from truestep.findings.phrases import cost
 from truestep.trace.timeline import Frame
@@ -64,6 +65,9 @@ def _finding(
         frames = {loop.stacks.frames(each.site.stack) for each in settled.left if _is_work(each, settled)}
         is_a_librarys = frames <= {loop.stacks.frames(main.value.stack)}
         fix = to_longest(loop, main, pad if pads_batch else None, is_masked, is_masked and is_a_librarys)
+        if is_masked and is_a_librarys and not fix.edits:
+            calling = loop.source.at(loop.stacks.frame(main.value.stack))
+            fix = or_trial(fix, trimmed_at_call(calling, main.value.callee))
     else:
         why = f"Batches are {1 - main.mean / main.length:.0%} padding: {rows}."
         is_masked, fix = False, by_length(trains=bool(flow.differentiated))

@@ -9,7 +9,9 @@ from truestep.analysis.flow.pieces import in_pieces
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.sums import grouped
 from truestep.findings import places
+from truestep.findings.fixes.editing import or_trial
 from truestep.findings.fixes.selecting import cut_once, join_once
+from truestep.findings.fixes.unbinding import unbound_once
 from truestep.findings.model import Explained, Finding
 from truestep.findings.phrases import cost
 
@@ -39,11 +41,12 @@ def sliced_gradient(loop: LoopProfile, _: Explained) -> Iterator[Finding]:
             "times, and for each the backward pass fills a gradient of that whole size. "
             f"That takes {cost(loop, real * flow.ms(left))}."
         )
+        lines = map(loop.source.at, loop.stacks.lines(cut.site.stack for each in own for cut in each.cuts))
         yield Finding(
             "sliced-gradient",
             places.busiest(loop, ((each.site.stack, each.time or 1) for each in left)),
             why,
-            join_once() if main.is_written else cut_once(main.cuts[0].name),
+            join_once() if main.is_written else or_trial(cut_once(main.cuts[0].name), unbound_once(lines)),
             loop.gains.if_on_record(
                 flow.change({node: 1 - real * (1 - part) for node, part in left.items()})
             ),

@@ -35,7 +35,8 @@ def _findings(loop: LoopProfile, flow: DataFlow) -> Iterator[Finding]:
             yield _finding(loop, flow, left, why, kernels.flush_subnormals(loop))
         elif reason == VECTORS:
             why = "it multiplies one matrix by each vector of a batch in turn"
-            yield _finding(loop, flow, left, why, kernels.one_product())
+            frame = places.busiest(loop, ((each.site.stack, each.time) for each in left))
+            yield _finding(loop, flow, left, why, kernels.one_product(loop.source.at(frame)))
         elif reason != PLAIN_KERNEL:
             why = f"this CPU has no quick way to multiply in {reason}"
             found = _finding(loop, flow, left, why, kernels.to_float32(reason))

@@ -89,7 +89,7 @@ def _finding(loop: LoopProfile, flow: DataFlow, rounds: LikeRounds) -> Iterator[
             f"tensors in turn, and no round needs another's result. That takes {cost(loop, joined.ms)}, "
             f"mostly for making {rounds.calls / len(flow.window.measured):,.0f} calls."
         )
-        fix = with_foreach(flow, rounds) if foreach else all_at_once(rounds)
+        fix = with_foreach(flow, rounds) if foreach else all_at_once(loop, rounds)
         yield Finding(
             "small-tensor-loop",
             joined.frame,
