@@ -193,3 +193,35 @@ def test_cuda_graphs_are_offered_unless_they_may_overwrite_a_result(saved, after
     found = offered(saved(script("device = 'cuda'", DEEP, TRAINING, after), PREAMBLE).report.loops[0])
     graphs = [each.fix.code for name, each in found.items() if name == "cuda-graphs"]
     assert graphs == ['model.compile(mode="reduce-overhead")'] * (not after) and "compile" in found
+
+
+POOLED = """
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.MaxPool2d(2), *{})
+    x = torch.randn(16, 3, 34, 34)
+"""
+
+
+@pytest.mark.parametrize("last", ["[nn.Flatten()]", "[nn.Conv2d(32, 8, 3), nn.Flatten()]"])
+def test_pooling_keeps_the_layout_where_its_result_is_flattened(saved, last):
+    recorded = saved(script(POOLED.format(last), TRAINING), PREAMBLE)
+    finding = offered(recorded.report.loops[0])["channels-last"]
+    assert ("max_pool2d" in finding.fix.code) == ("Conv2d" not in last)
+    if kernels := assert_same_model(recorded, finding).get("pooling_layout"):
+        kernels._destroy()
+
+
+def test_autocast_goes_inside_a_model_whose_loss_refuses_it(saved):
+    body = """
+        class Judge(nn.Sequential):
+            def forward(self, x):
+                return self[0](x).sigmoid()  # a chance
+        model, x = Judge(nn.Linear(256, 256)), torch.randn(512, 256)
+    """
+    loop = TRAINING.replace("model(x).square().mean()", "F.binary_cross_entropy(model(x)[0], x[0].sigmoid())")
+    recorded = saved(script(body, loop), PREAMBLE)
+    finding = offered(recorded.report.loops[0])["mixed-precision"]
+    assert finding.changes_results and [edit.new.strip() for edit in finding.fix.edits] == [
+        '@torch.autocast("cpu", dtype=torch.bfloat16)\n    def forward(self, x):',
+        "return self[0](x).sigmoid().float()  # a chance",
+    ]
+    assert_same_model(recorded, finding, tolerance=0.01)

@@ -9,6 +9,7 @@ from truestep.analysis.code.layouts import is_written_to, last_initialising, sha
 from truestep.analysis.code.models import Creation, creations_of, first_used, may_load_optimizer
 from truestep.analysis.profile import LoopProfile
 from truestep.findings.fixes.editing import Insert, fix, or_trial, sketch
+from truestep.findings.fixes.preambles import pooling_in_layout
 from truestep.findings.fixes.rewriting import Rewrite
 from truestep.findings.model import Fix
 from truestep.findings.phrases import line_name
@@ -31,11 +32,15 @@ def _creations(loop: LoopProfile, models: Sequence[str]) -> tuple[Frame | None, 
 
 
 def to_channels_last(
-    loop: LoopProfile, models: Sequence[str], views: Sequence[Frame | None]
+    loop: LoopProfile, models: Sequence[str], views: Sequence[Frame | None], pools: bool = False
 ) -> tuple[Frame | None, Fix]:
-    """`views` are the lines whose `view` would then fail. Or it may, and has not been seen."""
+    """`views` are the lines whose `view` would then fail. Or it may, and has not been seen.
+
+    `pools` also keeps the backward pass of max pooling in that layout.
+    """
     frame, creations = _creations(loop, models)
     inserts = _conversions(loop, creations)
+    inserts += [pooling_in_layout(loop)] if inserts and pools else []
     advice, traps = f"Convert the model with `{_CONVERSION}`.", _layout_traps(loop, models)
     reshapes = [
         _with_reshape(line) for line in {at.innermost: at for at in map(loop.source.at, views)}.values()

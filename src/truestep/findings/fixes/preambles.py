@@ -4,7 +4,7 @@ None of it touches a model, so checkpoints, pickles, exports and gradients of gr
 """
 
 from truestep.analysis.profile import LoopProfile
-from truestep.findings.fixes.editing import at_top, fix
+from truestep.findings.fixes.editing import Insert, at_top, fix
 from truestep.findings.model import Fix
 
 # Multiply-adds in a product, and its shortest side. Below either, entering oneDNN costs what it saves.
@@ -65,6 +65,25 @@ def new__use_uniform_masks():
 
 new__uniform_masks = new__use_uniform_masks()  # in force for as long as this is kept
 '''
+_POOLING = """
+
+# After a flatten, a gradient comes back channel by channel, and max pooling would reorder all its tensors.
+def new__keep_pooling_layout():
+    def backward(grad, x, *options):
+        if x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last):
+            grad = grad.contiguous(memory_format=torch.channels_last)
+        kernel = torch.ops.aten.max_pool2d_with_indices_backward.grad_input
+        return kernel(grad, x, *options, grad_input=x.new_empty(0))
+
+    kernels = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that torch's own kernel is replaced
+        kernels.impl("max_pool2d_with_indices_backward", backward, "CPU")
+    return kernels
+
+
+new__pooling_layout = new__keep_pooling_layout()  # in force for as long as this is kept
+"""
 _KEEPING = f"""
 # Keep freed memory for the next step, which would otherwise fault every page of it in again.
 if platform.libc_ver()[0] == "glibc":
@@ -82,6 +101,10 @@ torch.set_num_threads(1)  # the operators are too small to share out
 
 def _preamble(loop: LoopProfile, advice: str, code: str) -> Fix:
     return fix(advice, at_top(loop.line, code.rstrip()))
+
+
+def pooling_in_layout(loop: LoopProfile) -> Insert:
+    return at_top(loop.line, _POOLING.rstrip())
 
 
 def multiply_with_onednn(loop: LoopProfile) -> Fix:

@@ -9,7 +9,7 @@ from truestep.analysis.profile import LoopProfile
 from truestep.findings.fixes.editing import Insert, at_top, fix, sketch
 from truestep.findings.fixes.rewriting import Rewrite, indented
 from truestep.findings.model import Fix
-from truestep.source import SourceLine, called, calls_in
+from truestep.source import FunctionNode, SourceLine, called, calls_in, own_nodes
 from truestep.trace.timeline import Frame
 
 _TF32 = "torch.backends.cuda.matmul.allow_tf32 = True"
@@ -41,6 +41,29 @@ def autocast(loop: LoopProfile, dtype: str, forward: Sequence[Action]) -> tuple[
     advice += " Scale the loss with `torch.amp.GradScaler`." * scales
     advice += " A trainer has an option for it." * (loop.whole_run and not loop.line.iterates)
     return None, sketch(advice, f"{heading}\n    ...  # not backward or the update", at=loop.line)
+
+
+def autocast_inside(loop: LoopProfile, products: Sequence[int]) -> tuple[Frame | None, Fix]:
+    """Around each `forward` that leads to these stacks. It gives float32, so no caller sees another type."""
+    decorator = f'@torch.autocast("{"cuda" if loop.on_device else "cpu"}", dtype=torch.bfloat16)'
+    inside = (loop.stacks.frames(stack)[loop.depth_in(stack) :] for stack in products)
+    methods = ([frame for frame in each if frame.function.split(".")[-1] == "forward"] for each in inside)
+    frames = [each[0] for each in methods if each]
+    inserts = []
+    for file, function in dict.fromkeys((line.file, line.function) for line in map(loop.source.at, frames)):
+        if function and not function.decorator_list and (result := _sole_result(function)):
+            rewrite = Rewrite(file.at(result.lineno))
+            rewrite.replace(result, f"{rewrite.operand(result)}.float()")
+            inserts += [Insert(file.at(function.lineno), decorator, "before"), rewrite.insert()]
+    return next(iter(frames), None), fix("Run the model's `forward` under `torch.autocast`.", *inserts)
+
+
+def _sole_result(function: FunctionNode) -> ast.expr | None:
+    """If that is no tensor, the first step shows it."""
+    match [each.value for each in own_nodes(function) if isinstance(each, ast.Return)]:
+        case [ast.Name() | ast.Call() | ast.BinOp() | ast.Subscript() as result]:
+            return result
+    return None
 
 
 def _outermost(loop: LoopProfile, forward: Sequence[Action]) -> list[Frame]:

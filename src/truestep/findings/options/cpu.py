@@ -19,7 +19,8 @@ _NEAR_PEAK = 0.7  # of the rate that the CPU was seen to reach: no other library
 _UNIFORM_NS = 4  # for one element: uniform numbers take about three, in one thread
 _MOST_FAULT_NS = 10_000  # for one page, even in a virtual machine: more time in the kernel has another cause
 _PAGES_TO_RECORD = 0.5  # for each operator: the profiler itself touches about so many
-_UNSEEN = 0.15  # of the step, as a guess: steps too long for a window are those that fill much memory
+# With no window, a step that takes so many milliseconds fills much memory, and the share is a guess.
+_LONG_STEP_MS, _UNSEEN = 100, 0.15
 _SHARED_NS = 200_000  # an operator that takes longer gains from a second thread
 _MOST_SHARED = 0.1  # of the step: with more in such operators, one thread would lose
 _FACTORS = {"aten::mm": slice(0, 2), "aten::addmm": slice(1, 3)}
@@ -89,7 +90,7 @@ def _page_faults(loop: LoopProfile) -> Iterator[Finding]:
     own = max(faults - _PAGES_TO_RECORD * sum(len(each.timeline.ops) for each in loop.windows), 0)
     in_kernel = own * min(sum(each.system_time for each in windows) / (faults or 1), _MOST_FAULT_NS)
     recorded = sum(each.steps[-1].end - each.steps[0].start for each in windows)
-    share = in_kernel / recorded if recorded else _UNSEEN * loop.record.too_large
+    share = in_kernel / recorded if recorded else _UNSEEN * (loop.step_ms >= _LONG_STEP_MS)
     if share >= _NOTABLE and not first_used(loop.source, [preambles.ALLOCATOR]):
         why = "Memory that a step frees goes back to the system, and touching it anew may take {}."
         yield process_setting(loop, "page-faults", share, why, preambles.keep_freed_memory(loop))

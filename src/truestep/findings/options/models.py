@@ -1,11 +1,15 @@
 """Options for how a model computes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from truestep.analysis.code.models import catches_errors, first_used
+from truestep.analysis.flow.actions import downstream
 from truestep.analysis.profile import LoopProfile
+from truestep.analysis.views.precisions import fast_types, products_by_type
 from truestep.findings.fixes.optimizers import with_foreach_updates
 from truestep.findings.fixes.preambles import VALIDATION, skip_validation
+from truestep.findings.fixes.precision import autocast_inside
 from truestep.findings.model import Explained, Finding
 from truestep.findings.options.compiling import compile_options
 from truestep.findings.options.cpu import cpu_options
@@ -20,10 +24,13 @@ from truestep.findings.rules.settings.fused_optimizer import (
     unfused_updates,
 )
 from truestep.findings.rules.settings.offering import MUCH, process_setting, setting, total
+from truestep.findings.rules.settings.precision import mixed_precision
+from truestep.trace.saved.peaks import TF32
 
 _NOTABLE = 0.04  # of the step: a trial cannot tell a gain in less
 # torch has no fused form of these. With a device, it takes their parameters together unasked.
 _FOREACH_ONLY = ("Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+_FLATTENING = ("aten::flatten", "aten::view", "aten::reshape")
 _CHECK = "aten::_is_all_true"
 
 
@@ -38,9 +45,32 @@ def model_options(loop: LoopProfile) -> Iterator[Finding]:
 
 def _settings(loop: LoopProfile) -> Iterator[Finding]:
     """A report's, where they touch too little for it, or it leaves them to a fault's advice."""
-    yield from channels_last(loop)
+    yield from _channels_last(loop)
+    yield from _autocast_inside(loop)
     yield from fused_optimizer(loop, _NOTABLE)
     yield from (each for each in cudnn_benchmark(loop, Explained(), MUCH) if each.kind == "setting")
+
+
+def _channels_last(loop: LoopProfile) -> Iterator[Finding]:
+    """On the CPU, pooling whose result is flattened would lose in its backward pass what the layout gains."""
+    flow = None if loop.on_device else loop.flow
+    pools = [each for each in flow.differentiated if each.name == "aten::max_pool2d"] if flow else []
+    after = {each: downstream([each], lambda a: not (a.backward or a.reads_weights)) for each in pools}
+    flattened = [each for each in pools if any(a.name in _FLATTENING for a in after[each])]
+    share = flow.ms(flattened) / loop.step_ms if flow else 0.0
+    for each in channels_last(loop, pools=share >= _NOTABLE):
+        # That is gained twice over, which puts it ahead of the report's plain conversion.
+        yield replace(each, touches=min((each.touches or 0.0) + share, 1.0))
+
+
+def _autocast_inside(loop: LoopProfile) -> Iterator[Finding]:
+    """Where it cannot go around the forward pass and the loss, it can go around the models alone."""
+    for each in mixed_precision(loop):
+        if not each.fix.edits and "bfloat16" in fast_types(loop):
+            products = products_by_type(loop)
+            stacks = {portion.stack for dtype in ("float32", TF32) for portion in products[dtype]}
+            frame, fix = autocast_inside(loop, sorted(stacks))
+            yield replace(each, frame=frame, fix=fix)
 
 
 def _foreach_updates(loop: LoopProfile) -> Iterator[Finding]:

@@ -26,7 +26,7 @@ _FOLLOWING = re.compile(r"aten::(batch_norm|group_norm|\w*pool2d|upsample_\w+2d)
 _REORDERING = re.compile(r"nchwToNhwc|batched_transpose")
 
 
-def channels_last(loop: LoopProfile) -> Iterator[Finding]:
+def channels_last(loop: LoopProfile, pools: bool = False) -> Iterator[Finding]:
     convolutions = _in_planes(loop.flow) if loop.flow else []
     portions = _convolving(loop, {each.site for each in convolutions})
     if sum(each.ms for each in portions) < MUCH * loop.step_ms:
@@ -43,7 +43,9 @@ def channels_last(loop: LoopProfile) -> Iterator[Finding]:
     failing = [(each, action) for each in seen if each.flow for action in _failing_views(each.flow)]
     # What is written through a view would be lost on a copy.
     views = [None if _is_changed(a) else each.stacks.frame(a.site.stack) for each, a in failing]
-    frame, fix = to_channels_last(loop, sorted(models), [*dict.fromkeys(views), *_unseen_views(loop, seen)])
+    frame, fix = to_channels_last(
+        loop, sorted(models), [*dict.fromkeys(views), *_unseen_views(loop, seen)], pools
+    )
     yield setting(loop, "channels-last", touched, why, fix, frame)
 
 
