@@ -10,12 +10,14 @@ import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any
 
 from truestep.errors import InputError
+from truestep.tune.shelter import ways
 from truestep.tune.shelter.environment import variables
-from truestep.tune.shelter.inside.plan import Confinement
+from truestep.tune.shelter.inside.plan import LANDLOCK, MIRRORED, REDIRECT, Confinement
 
 # A Unix socket's path holds about 104 bytes. Our folders take 30 of them, and multiprocessing's names 32.
 _LONGEST_TEMPORARY = 40
@@ -32,16 +34,38 @@ class Shelter:
         self._runs = 0
 
     def __enter__(self) -> "Shelter":
+        if os.name != "posix":
+            raise InputError("truestep tune needs Linux or macOS. On Windows, run it in WSL 2.")
         temporary = os.path.realpath(tempfile.gettempdir())
         if len(os.fsencode(temporary)) > _LONGEST_TEMPORARY and os.access("/tmp", os.W_OK):
             temporary = os.path.realpath("/tmp")
         self._home = Path(temporary, f"truestep-{secrets.token_hex(5)}")
         self.scratch = self._home / "scratch"
         self._janitor = _start("janitor", str(self._home), stdout=subprocess.DEVNULL)
-        self._home.mkdir(mode=0o700)
-        self.scratch.mkdir()
-        self._way, self.protects = "overlay", True
+        try:
+            self._home.mkdir(mode=0o700)
+            self.scratch.mkdir()
+            self.protects = self._choose_way()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
+
+    def _choose_way(self) -> bool:
+        flaws = {}
+        for way in ways.in_order():
+            self._way = way
+            if not (flaw := ways.flaw(way, self.run, self._home)):
+                return True
+            flaws["Landlock" if way == LANDLOCK else "an overlay"] = flaw
+        if not self._unprotected:
+            why = "; ".join(f"{way}: {flaw}" for way, flaw in flaws.items()) or "that needs Linux"
+            raise InputError(
+                f"this system cannot keep the script from changing your files ({why}). "
+                "Give --unprotected to let its trials run all the same."
+            )
+        self._way = LANDLOCK if flaws.get("Landlock") == ways.IN_SHARED_MEMORY else REDIRECT
+        return False
 
     def __exit__(self, *_: object) -> None:
         _finish(self._janitor)
@@ -60,6 +84,7 @@ class Shelter:
         for `sources`, and what it writes to them only it sees. Both its streams go to `output`.
         However this ends, Ctrl-C included, no process of the program's is left.
         """
+        assert self._janitor.stdin
         self._runs += 1
         private = self._home / str(self._runs)
         (private / "tmp").mkdir(parents=True)
@@ -67,35 +92,33 @@ class Shelter:
             plan = Confinement(
                 self._way,
                 [os.fspath(each) for each in command],
-                {**os.environ, **variables(self.scratch, private / "tmp"), **environment},
+                variables(self.scratch, private, self._way in MIRRORED, environment),
                 _stand_ins(sources, private),
                 os.getcwd(),
                 str(self.scratch),
                 str(private),
                 float(seconds),
                 file.fileno(),
+                self._janitor.stdin.fileno(),
                 os.getpid(),
             )
-            return self._watch(plan)
+            return _watch(plan)
 
-    def _watch(self, plan: Confinement) -> int | None:
-        assert self._janitor.stdin
-        # The warden holds the janitor's input too, so that the folder goes only after the last writer.
-        warden = _start(
-            "warden", stdout=subprocess.PIPE, pass_fds=(plan.output, self._janitor.stdin.fileno())
-        )
-        assert warden.stdin and warden.stdout
-        with warden.stdout:
-            try:
-                warden.stdin.write(marshal.dumps(tuple(plan)))
-                warden.stdin.flush()
-                said = warden.stdout.read()
-            finally:
-                _finish(warden)
-        answer: int | str | None = marshal.loads(said) if said else "its warden was killed"
-        if isinstance(answer, str):
-            raise InputError(f"The script could not be kept from your files: {answer}")
-        return answer
+
+def _watch(plan: Confinement) -> int | None:
+    warden = _start("warden", stdout=subprocess.PIPE, pass_fds=(plan.output, plan.lifeline))
+    assert warden.stdin and warden.stdout
+    with warden.stdout:
+        try:
+            warden.stdin.write(marshal.dumps(tuple(plan)))
+            warden.stdin.flush()
+            said = warden.stdout.read()
+        finally:
+            _finish(warden)
+    answer: int | str | None = marshal.loads(said) if said else "its warden was killed"
+    if isinstance(answer, str):
+        raise InputError(f"the script could not be kept from your files: {answer}")
+    return answer
 
 
 def _start(module: str, *arguments: str, **streams: Any) -> "subprocess.Popen[bytes]":
@@ -124,12 +147,15 @@ def _finish(process: "subprocess.Popen[bytes]") -> None:
 def _stand_ins(sources: Mapping[Path, bytes], private: Path) -> dict[str, str]:
     """Python and numba know a source by its size and second, so each text gets a second of its own."""
     stand_ins = {}
-    for number, (path, text) in enumerate(sources.items()):
+    # Some bytecode is not checked against its source at all. An empty file makes Python compile again.
+    cached = [Path(cache_from_source(path)) for path in sources if path.suffix == ".py"]
+    emptied = dict.fromkeys(filter(os.path.isfile, cached), b"")
+    for number, (path, text) in enumerate({**emptied, **sources}.items()):
         stand_in = private / f"source{number}"
         stand_in.write_bytes(text)
         with suppress(FileNotFoundError):
             shutil.copymode(path, stand_in)
-        second = 10**9 + zlib.crc32(text) % 10**8  # between 2001 and 2004
+        second = 10**9 + zlib.crc32(text) % 10**8  # from 2001 to 2004
         os.utime(stand_in, (second, second))
         stand_ins[os.path.realpath(path)] = str(stand_in)
     return stand_ins

@@ -5,8 +5,9 @@ import stat
 import struct
 from contextlib import suppress
 
-from .plan import Confinement
-from .system import call, is_within
+from .footholds import footholds
+from .plan import USER_OVERLAY, Confinement
+from .system import call, is_within, mount_points
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000  # from linux/sched.h
 _BIND, _MOVE, _RECURSIVE, _PRIVATE = 0x1000, 0x2000, 0x4000, 0x40000  # from linux/mount.h
@@ -15,8 +16,15 @@ _MOST_COPIED = 1 << 20  # bytes: a larger file beside a mount point is read-only
 
 
 def enter(plan: Confinement) -> None:
-    view = _View(plan.private, _unshare())
-    view.mirror("/")
+    unprivileged = plan.way == USER_OVERLAY
+    folders = footholds(plan) if unprivileged else set()
+    _unshare(unprivileged)
+    view = _View(plan.private, unprivileged, folders)
+    view.show("/")
+    for socket in _sockets():
+        with suppress(OSError):
+            if stat.S_ISSOCK(os.stat(socket).st_mode):
+                view.bind(socket, os.path.realpath(socket))
     for folder in (plan.scratch, f"{plan.private}/tmp"):
         view.bind(folder, folder)
     for path, stand_in in plan.sources.items():
@@ -29,31 +37,33 @@ def enter(plan: Confinement) -> None:
     os.chroot(".")
 
 
-def _unshare() -> bool:
-    """Whether that took a user namespace. Root does better without: it may then overlay anything."""
+def _unshare(unprivileged: bool) -> None:
     user, group = os.geteuid(), os.getegid()
-    try:
-        call("unshare", _NEW_MOUNTS)
-        maps = {}
-    except PermissionError:
-        call("unshare", _NEW_MOUNTS | _NEW_USERS)
+    call("unshare", _NEW_MOUNTS | _NEW_USERS * unprivileged)
+    if unprivileged:
         maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
-    for name, text in maps.items():
-        with open(f"/proc/self/{name}", "w") as file:
-            file.write(text)
+        for name, text in maps.items():
+            with open(f"/proc/self/{name}", "w") as file:
+                file.write(text)
     call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
-    return bool(maps)
 
 
-def mount_points() -> dict[str, str]:
-    """With the type of each."""
-    with open("/proc/self/mounts", "rb") as file:
-        rows = [line.split(b" ") for line in file]
-    return {os.fsdecode(row[1].decode("unicode_escape").encode("latin-1")): row[2].decode() for row in rows}
+def _sockets() -> set[str]:
+    """No socket answers through an overlay, and the GPU's daemons and the look-up of users listen on them."""
+    with suppress(OSError), open("/proc/net/unix", "rb") as file:
+        return {os.fsdecode(b"/" + line.rstrip(b"\n").partition(b" /")[2]) for line in file if b" /" in line}
+    return set()
+
+
+def _make_like(real: str, folder: str) -> None:
+    mode = stat.S_IMODE(os.stat(real).st_mode)
+    os.mkdir(folder)
+    os.chmod(folder, mode | stat.S_IRWXU)
 
 
 class _View:
-    def __init__(self, private: str, unprivileged: bool) -> None:
+    def __init__(self, private: str, unprivileged: bool, footholds: set[str]) -> None:
+        self._footholds = sorted(footholds)
         self.root = f"{private}/root"
         self._points = mount_points()
         self._options = "volatile,userxattr" if unprivileged else "volatile,redirect_dir=on"
@@ -63,7 +73,7 @@ class _View:
         call("mount", "tmpfs", self._in_memory, "tmpfs", 0, None)
         self._layers = 0
 
-    def mirror(self, path: str) -> None:
+    def show(self, path: str) -> None:
         """Show the real `path`, with all that is mounted beneath it."""
         below = [each for each in self._points if each != path and is_within(each, path)]
         if path in ("/proc", "/dev"):
@@ -79,7 +89,7 @@ class _View:
             self._read_only(path)
         for each in below:
             if not any(each != other and is_within(each, other) for other in below) and os.path.exists(each):
-                self.mirror(each)
+                self.show(each)
 
     def bind(self, source: str, path: str) -> None:
         call("mount", source, self.root + path, None, _BIND | _RECURSIVE, None)
@@ -101,13 +111,16 @@ class _View:
         """An empty folder for what is written under `path`. Workers' shared memory must stay memory."""
         self._layers += 1
         layer = f"{self._in_memory if is_within(path, '/dev/shm') else self._on_disk}/{self._layers}"
-        os.mkdir(layer)
-        os.chmod(layer, stat.S_IMODE(os.stat(path).st_mode) | stat.S_IRWXU)
+        _make_like(path, layer)
         return layer
 
     def _overlay(self, path: str) -> bool:
         upper = self._layer(path)
         os.mkdir(work := f"{upper}-work")
+        for folder in self._footholds:
+            if folder != path and is_within(folder, path):
+                with suppress(OSError):
+                    _make_like(folder, f"{upper}/{folder[len(path) :]}")
         # By descriptor, since a comma or a colon in a name would end the option.
         opened = [os.open(each, os.O_PATH) for each in (path, upper, work)]
         layers = "lowerdir=/proc/self/fd/{},upperdir=/proc/self/fd/{},workdir=/proc/self/fd/{}".format(
@@ -132,7 +145,7 @@ class _View:
                     os.symlink(os.readlink(entry.path), shown)
                 elif entry.is_dir():
                     os.mkdir(shown)
-                    self.mirror(entry.path)
+                    self.show(entry.path)
                 elif entry.is_file() and status.st_size <= _MOST_COPIED and os.access(entry.path, os.W_OK):
                     with open(entry.path, "rb") as real, open(shown, "xb") as copy:
                         copy.write(real.read())

@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+# The ways. The last two send Python's file calls to a mirror, and the last has nothing to enforce that.
+OVERLAY, USER_OVERLAY, LANDLOCK, REDIRECT = "overlay", "user-overlay", "landlock", "redirect"
+MIRRORED = (LANDLOCK, REDIRECT)
+
 
 class Confinement(NamedTuple):
     way: str
@@ -13,4 +17,5 @@ class Confinement(NamedTuple):
     private: str  # the run's own folder, which goes when it ends
     seconds: float
     output: int  # a file descriptor
+    lifeline: int  # the janitor's input, held so that the shelter's folder goes only after the last writer
     caller: int  # a process id

@@ -20,3 +20,10 @@ def call(name: str, *arguments: object) -> int:
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def mount_points() -> dict[str, str]:
+    """With the type of each."""
+    with open("/proc/self/mounts", "rb") as file:
+        rows = [line.split(b" ") for line in file]
+    return {os.fsdecode(row[1].decode("unicode_escape").encode("latin-1")): row[2].decode() for row in rows}

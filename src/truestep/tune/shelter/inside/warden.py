@@ -13,13 +13,17 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from . import overlay
 from .janitor import ENDINGS, remove
-from .plan import Confinement
+from .plan import LANDLOCK, MIRRORED, Confinement
 from .system import call
 
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36  # from linux/prctl.h
 _NOT_STARTED = 127  # as a shell has it
+# These end by themselves once the rest have, and first remove what was left in /dev/shm, if that is shared.
+_TIDIERS, _TIDYING_S = (
+    (b"multiprocessing.resource_tracker", b"loky.backend.resource_", b"torch_shm_manager"),
+    3,
+)
 _LOOK_S = 0.25  # between looks at the caller, whose forked children would keep the input open after its death
 
 
@@ -43,7 +47,7 @@ def main() -> None:
     try:
         status = _wait(plan, program, woken)
     finally:
-        _end_all(program)
+        _end_all(program, _TIDYING_S * (plan.way in MIRRORED))
         remove(plan.private)
     with suppress(BrokenPipeError):
         os.write(1, marshal.dumps(os.read(complaints, select.PIPE_BUF).decode() or status))
@@ -57,21 +61,43 @@ def _become(plan: Confinement, complain: int) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(plan.output, 1)
         os.dup2(plan.output, 2)
-        if plan.way == "overlay":
-            overlay.enter(plan)
-        os.chdir(plan.folder)
+        command = _enter_mirror(plan) if plan.way in MIRRORED else _enter_overlay(plan)
         if sys.platform == "linux":
             call("prctl", _SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-        os.closerange(3, complain)
-        os.closerange(complain + 1, plan.output + 2)
+        for each in (plan.output, plan.lifeline):
+            os.close(each)
         try:
-            os.execvpe(plan.command[0], plan.command, plan.environment)
+            os.execvpe(command[0], command, plan.environment)
         except OSError as error:
             os.write(2, os.fsencode(f"{plan.command[0]}: {error.strerror}\n"))
     except BaseException as error:
         os.write(complain, (str(error) or repr(error)).encode(errors="replace"))
     finally:
         os._exit(_NOT_STARTED)
+
+
+def _enter_overlay(plan: Confinement) -> list[str]:
+    from . import overlay
+
+    overlay.enter(plan)
+    os.chdir(plan.folder)
+    return plan.command
+
+
+def _enter_mirror(plan: Confinement) -> list[str]:
+    from . import commands, landlock
+    from .mirror import CONTENT, NAME, Mirror
+
+    mirror = Mirror(plan.private, plan.scratch)
+    mirror.create()
+    for path, stand_in in plan.sources.items():
+        place = mirror.locate(path, NAME)
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        os.replace(stand_in, place)
+    os.chdir(mirror.locate(plan.folder, CONTENT))
+    if plan.way == LANDLOCK:
+        landlock.enter(plan)
+    return commands.Arguments(mirror).of_command(plan.command)
 
 
 def _wait(plan: Confinement, program: int, woken: int) -> int | None:
@@ -86,18 +112,28 @@ def _wait(plan: Confinement, program: int, woken: int) -> int | None:
     return None
 
 
-def _end_all(program: int) -> None:
+def _end_all(program: int, grace: float) -> None:
     """The children of each that dies become ours, and are next."""
-    with suppress(OSError):
-        os.killpg(program, signal.SIGKILL)
+    deadline = time.monotonic() + grace
     with suppress(ChildProcessError):
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:
                 continue
             for child in _children() if sys.platform == "linux" else [program]:
                 with suppress(OSError):
-                    os.kill(child, signal.SIGKILL)
+                    if time.monotonic() >= deadline or not _tidies(child):
+                        os.kill(child, signal.SIGKILL)
             time.sleep(0.002)
+    if sys.platform != "linux":
+        with suppress(OSError):
+            os.killpg(program, signal.SIGKILL)
+
+
+def _tidies(child: int) -> bool:
+    with suppress(OSError), open(f"/proc/{child}/cmdline", "rb") as file:
+        command = file.read()
+        return any(name in command for name in _TIDIERS)
+    return False
 
 
 def _children() -> list[int]:

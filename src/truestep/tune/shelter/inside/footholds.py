@@ -1,0 +1,65 @@
+"""Folders that a user's overlay must be given at the start.
+
+Before a write, an overlay copies each folder on the way to the file. In a user namespace it cannot copy one
+of another owner or group, such as /data/users on the way to /data/users/me. It can use one made beforehand.
+"""
+
+import os
+from contextlib import suppress
+from itertools import islice
+
+from .plan import Confinement
+from .system import mount_points
+
+_SYSTEMS = (
+    "/proc",
+    "/sys",
+    "/dev",
+    "/run",
+    "/usr",
+    "/etc",
+    "/boot",
+    "/snap",
+    "/nix",
+    "/var/lib",
+    "/var/cache",
+)
+_MOST_ENTRIES, _MOST_FOLDERS = 100, 200  # looked at in a folder, and looked into: together about 10 ms
+
+
+def footholds(plan: Confinement) -> set[str]:
+    """Those on the way to any path that the program is given, or to a writable folder near a mount point."""
+    words = [*plan.command, *plan.environment.values()]
+    named = [part for word in words for part in word.split("=") if "/" in part]
+    beside = [entry.path for entry in _entries(plan.folder) if entry.is_symlink()]
+    found = set()
+    for path in map(os.path.realpath, {plan.folder, *plan.sources, *named, *beside, *_writable()}):
+        chain = []
+        while path != "/":
+            with suppress(OSError):
+                if os.path.isdir(path) and (chain or _is_foreign(os.stat(path))):
+                    chain.append(path)
+            path = os.path.dirname(path)
+        found.update(chain)
+    return found
+
+
+def _writable() -> list[str]:
+    kinds = mount_points()
+    found, queue = [], [each for each in kinds if kinds[each] != "autofs" and not each.startswith(_SYSTEMS)]
+    for folder in islice(queue, _MOST_FOLDERS):
+        for entry in _entries(folder):
+            if entry.path in kinds or entry.path in _SYSTEMS or not entry.is_dir(follow_symlinks=False):
+                continue
+            (found if os.access(entry.path, os.W_OK) else queue).append(entry.path)
+    return found
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return list(islice(entries, _MOST_ENTRIES))
+    return []
+
+
+def _is_foreign(status: os.stat_result) -> bool:
+    return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())

@@ -1,0 +1,75 @@
+"""The ways to keep a program from the user's files, and the proof that one works here."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from truestep.errors import InputError
+from truestep.tune.shelter.inside.plan import LANDLOCK, OVERLAY, USER_OVERLAY
+from truestep.tune.shelter.inside.system import is_within, mount_points
+
+Run = Callable[[Sequence[str], Mapping[Path, bytes], Path, float], int | None]
+
+IN_SHARED_MEMORY = "it must leave /dev/shm open to loader workers, and this folder is there"
+_PROBE_S = 20  # it takes a twentieth of a second, unless a network's mount hangs
+# Under -S, so that no Python layer helps. An overlay must also let a folder be removed and made again.
+_PROBE = """
+import os, sys
+file, folder, is_overlay, may_write = sys.argv[1:]
+def remake(): os.unlink(folder + "/file"); os.rmdir(folder); os.mkdir(folder)
+for change in (
+    lambda: open(file, "a").write("more"), lambda: os.truncate(file, 1), lambda: os.open(file, os.O_TRUNC),
+    lambda: os.chmod(file, 0o600), lambda: os.utime(file, (1, 1)), remake,
+):
+    try: change()
+    except OSError as error:
+        if is_overlay: sys.exit(error.strerror)
+if may_write and not os.access(".", os.W_OK): sys.exit("this folder cannot be overlaid")
+"""
+
+
+def in_order() -> list[str]:
+    """The ways worth a try, the one under which most programs run first."""
+    if sys.platform != "linux":
+        return []
+    return [OVERLAY, LANDLOCK, USER_OVERLAY] if _hinders_users() else [OVERLAY, USER_OVERLAY, LANDLOCK]
+
+
+def _hinders_users() -> bool:
+    """A user's overlay cannot change what has another owner or group, hold a mount, or let one arrive."""
+    status, folder = os.stat("."), os.getcwd()
+    return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()) or any(
+        (point != folder and is_within(point, folder))
+        or (kind == "autofs" and not point.startswith(("/proc", "/boot", "/efi")))
+        for point, kind in mount_points().items()
+    )
+
+
+def flaw(way: str, run: Run, home: Path) -> str | None:
+    """Why `run` does not protect, by a try on files in `home` that stand for the user's. None if it does."""
+    canary = home / way
+    file, folder, output = canary / "file", canary / "folder", home / "probe.txt"
+    folder.mkdir(parents=True)
+    for each in (file, folder / "file"):
+        each.write_text("text")
+        each.chmod(0o644)
+    before = _state(canary)
+    flags = ["1" * (way != LANDLOCK), "1" * os.access(".", os.W_OK)]
+    command = [sys.executable, "-I", "-S", "-c", _PROBE, str(file), str(folder), *flags]
+    try:
+        status = run(command, {}, output, _PROBE_S)
+    except InputError as error:
+        return str(error).rpartition(": ")[2]
+    if status != 0:
+        return output.read_text(errors="replace").strip().rpartition("\n")[2] or "it did not answer"
+    if _state(canary) != before:
+        return "a write got through"
+    if way == LANDLOCK and is_within(os.getcwd(), "/dev/shm"):
+        return IN_SHARED_MEMORY
+    return None
+
+
+def _state(folder: Path) -> dict[Path, tuple[int, ...]]:
+    statuses = {path: path.stat() for path in folder.rglob("*")}
+    return {path: (each.st_size, each.st_mode, each.st_mtime_ns) for path, each in statuses.items()}
