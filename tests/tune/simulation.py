@@ -18,7 +18,7 @@ from truestep.tune.runs import Survey
 from truestep.tune.workload import LoopTime, Workload
 
 LOOP = LoopName("train.py", "<module>", "train")
-START_UP, SEEN = 3.0, 2000  # seconds, and the steps of a profile
+START_UP, SEEN, END = 3.0, 2000, 10**9  # seconds, the steps of a profile, and what follows the loop
 
 
 @dataclass
@@ -41,7 +41,7 @@ class SimulatedRuns:
         self.shown = io.StringIO()
         self.progress = TuneProgress(self.shown, budget)
         self.before_run = lambda version: 1.0  # gives a factor on its time, or raises
-        self.is_final = False
+        self.is_final = self.cannot_be_cut = False
         self.progress.on_final = lambda: setattr(self, "is_final", True)
 
     def new_folder(self):
@@ -65,6 +65,10 @@ class SimulatedRuns:
             raise RunFailed("crashed at train.py:1 (ValueError: no)", version, "Traceback")
         loop = LoopTime(steps, seconds, 1, START_UP, START_UP + seconds)
         return Workload({LOOP: loop}, 0.0, compiling, whole)
+
+    def hurried(self, version, look, patience):
+        if self.cannot_be_cut or any(cost.crashes_at == END for cost in self.cured(version)):
+            raise RunFailed("crashed at train.py:9 (KeyError: 'weight')", version)
 
     def survey(self, version, stop, look, patience):
         workload, lines, cured = self.timed(version, None), self.lines(version), self.cured(version)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.tune.simulation import Cost, SimulatedRuns
+from tests.tune.simulation import END, Cost, SimulatedRuns
 from truestep.errors import InputError
 from truestep.findings import trying
-from truestep.tune import search, trials
+from truestep.tune import rehearsal, search, trials
 from truestep.tune.answer import print_answer
 from truestep.tune.model import RunFailed, Tuning, Verdict
 from truestep.tune.outputs import write_outputs
@@ -21,6 +21,7 @@ def tune(tmp_path, monkeypatch):
     """Gives the JSON, with the answer's text and the patch."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(trying, "options", lambda loop: [])
+    monkeypatch.setattr(rehearsal, "shortened", lambda loops: [])
     monkeypatch.setattr(search, "loop_name", lambda loop: "Training loop")
 
     def run(runs, lower_precision=False):
@@ -98,6 +99,13 @@ def test_a_long_run_wins_back_compiling(tune, done, said):
     result = tune(SimulatedRuns([Cost("compile", 10, compiling=30)], done))
     assert kept(result) and result["startup_seconds"] == 30
     assert result["break_even_step"] == 3000 and said in result["text"]
+
+
+def test_an_edit_that_breaks_the_scripts_end_is_dropped_unless_that_fails_anyway(tune):
+    runs = SimulatedRuns([Cost("it", 10, crashes_at=END)], done=0.1)
+    assert "further on, the script crashed at train.py:9" in tune(runs)["trials"][0]["reason"]
+    runs.cannot_be_cut = True
+    assert kept(tune(runs))
 
 
 def test_a_lucky_trial_is_not_the_figure(tune):

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from truestep.findings.model import Edit
-from truestep.tune.versions import CannotEdit, Version
+from truestep.tune.model import Dropped
+from truestep.tune.versions import Version
 
 TEXT = '# ours\nimport torch\n# café\nstep = "slow"\nlast = 1\n'
 EDITS = [
@@ -74,7 +75,7 @@ def test_a_link_is_patched_where_it_leads(tmp_path):
 
 def test_a_patch_reaches_only_the_starting_folder_or_else_the_scripts(tmp_path):
     (outside := tmp_path / "library.py").write_text(TEXT)
-    with pytest.raises(CannotEdit, match="run tune in a folder that holds it"):
+    with pytest.raises(Dropped, match="run tune in a folder that holds it"):
         edited(str(outside), script="train.py")
     apply("patch", edited(str(outside), script=str(outside)))
     assert outside.read_text() == EDITED
@@ -86,7 +87,7 @@ def test_a_file_that_has_changed_is_not_edited_and_a_later_change_is_noticed(tmp
     assert version.changed_on_disk() == []
     path.write_text("\n" + TEXT)
     assert version.changed_on_disk() == ["train.py"]
-    with pytest.raises(CannotEdit, match="not as it was"):
+    with pytest.raises(Dropped, match="not as it was"):
         edited("train.py")
 
 

@@ -35,6 +35,10 @@ class RunFailed(Exception):
         self.version, self.output = version, output  # the one that failed, and the end of what it printed
 
 
+class Dropped(Exception):
+    """An edit is given up. The message says why, as a clause."""
+
+
 class OutOfTime(BaseException):
     """The budget is spent. Like KeyboardInterrupt, it passes `except Exception`."""
 

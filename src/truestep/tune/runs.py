@@ -74,6 +74,10 @@ class Runs:
         self.progress.on_run("checking results")
         self._run(version, patience, stop=stop, watch=watch)
 
+    def hurried(self, version: Version, look: float, patience: float) -> None:
+        self.progress.on_run("running to the end")
+        self._run(version, patience, look=look)
+
     def _run(self, version: Version, patience: float, **order: Any) -> tuple[SavedRun, Receipt]:
         left, target = self.deadline - time.monotonic(), self._target
         if left <= 0:

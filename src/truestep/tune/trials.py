@@ -1,24 +1,20 @@
 """Trying one edit: its speed, its results, and then a longer run, which is also the next profile."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from truestep.findings.trying import Candidate, is_lower_precision
 from truestep.text import duration
 from truestep.tune.checks import verdict_on
-from truestep.tune.model import RunFailed, Trial, Verdict
+from truestep.tune.model import Dropped, RunFailed, Trial, Verdict
 from truestep.tune.race import Race, Scatter
+from truestep.tune.rehearsal import check_ending, check_pace, surveyed
 from truestep.tune.stages import Entrant, Stage
-from truestep.tune.versions import CannotEdit, Version
+from truestep.tune.versions import Version
 from truestep.tune.wording import times
 
 # Seconds. Imports vary by so much from run to run, and nobody minds it in a script that is worth tuning.
 FREE_START_UP = 2.0
 _LEAST_COMPILING = 10.0  # seconds: with no cache, torch.compile takes longer even over a small model
-_SLOWER = 1.15  # the long runs are one a side, with windows, so a smaller loss may be noise
-
-
-class Dropped(Exception):
-    """The message says why, as a clause."""
 
 
 @dataclass
@@ -35,7 +31,7 @@ class Trials:
             if failure.version is stage.version:
                 raise
             trial.reason = f"the script {failure}"
-        except (Dropped, CannotEdit) as reason:
+        except Dropped as reason:
             trial.reason = str(reason)
         trial.kept, self.proven = False, stage.version
         return None
@@ -55,7 +51,15 @@ class Trials:
         if not trial.verdict.passes:
             raise Dropped(trial.verdict.reason or "its results could not be compared")
         trial.kept, self.proven = True, version
-        return _rehearsed(stage, edited, trial, candidate.compiles)
+        after = surveyed(stage, version, candidate.compiles)
+        if stop != stage.survey.end:
+            check_pace(stage.workload, after.workload)
+            # Evaluation, or a short batch, is compiled anew.
+            known = edited.timings[-1].compiling + stage.workload.compiling
+            trial.compiling += max(after.workload.compiling - known, 0.0)
+            _check_that_it_pays(trial, length)
+        check_ending(stage, after)
+        return after
 
 
 def _time(race: Race, trial: Trial) -> None:
@@ -83,19 +87,3 @@ def _verdict(edited: Entrant, own: Entrant, lower_precision: bool) -> Verdict:
         if failure.version is not own.version:
             raise
         return Verdict("unchecked", f"while its results were watched, the script without it {failure}")
-
-
-def _rehearsed(stage: Stage, edited: Entrant, trial: Trial, compiles: bool) -> Stage:
-    """As far as the first profile went. Evaluation or a short batch may fail, or be compiled anew."""
-    end = stage.survey.end
-    survey = stage.runs.survey(edited.version, end, None, 2 * stage.patience(end, compiles))
-    survey = replace(survey, end=end, done=stage.survey.done)
-    if not survey.workload.loops:
-        raise Dropped("the script ran no loop in a longer run")
-    if edited.stop != end:
-        before, after = stage.workload, survey.workload
-        if after.seconds > _SLOWER * before.seconds:
-            raise Dropped(f"over a longer run it took {after.seconds / before.seconds:.2f} times as long")
-        trial.compiling += max(after.compiling - edited.timings[-1].compiling - before.compiling, 0.0)
-        _check_that_it_pays(trial, stage.survey.length)
-    return Stage(stage.runs, edited.version.holding(survey.report.sources), survey)

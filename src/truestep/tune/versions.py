@@ -12,13 +12,10 @@ from pathlib import Path
 from truestep.analysis.sums import grouped
 from truestep.findings.model import Edit
 from truestep.text import split_where
+from truestep.tune.model import Dropped
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")  # as Python numbers them
 _NEEDS_QUOTES = re.compile(rb'[\x00-\x1f"\\]')
-
-
-class CannotEdit(Exception):
-    """The message says why, as a clause."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +42,9 @@ class Version:
         for name, own in grouped((edit.path, edit) for edit in edits).items():
             path = self._path(name)
             if not path.is_relative_to(self.root):
-                raise CannotEdit(f"a patch cannot reach {name}: run tune in a folder that holds it")
+                raise Dropped(f"a patch cannot reach {name}: run tune in a folder that holds it")
             if path not in files:
-                raise CannotEdit(f"{name} is not a file that a patch could change")
+                raise Dropped(f"{name} is not a file that a patch could change")
             files[path] = _edited(name, files[path], own)
         return replace(self, files=files)
 
@@ -97,13 +94,13 @@ def _edited(name: str, content: bytes, edits: Sequence[Edit]) -> bytes:
     for edit in sorted(edits, key=lambda edit: -edit.line):
         span = slice(edit.line - 1, edit.line + edit.old.count("\n"))
         if "\n".join(line.rstrip("\r\n") for line in lines[span]) != edit.old:
-            raise CannotEdit(f"{name} is not as it was when it ran")
+            raise Dropped(f"{name} is not as it was when it ran")
         ending = _ending(lines[span.start]) or _ending(lines[0]) or "\n"
         lines[span] = [edit.new.replace("\n", ending) + _ending(lines[span][-1])]
     try:
         return "".join(lines).encode(encoding)
     except UnicodeEncodeError:
-        raise CannotEdit(f"the encoding of {name} cannot hold it") from None
+        raise Dropped(f"the encoding of {name} cannot hold it") from None
 
 
 def _ending(line: str) -> str:

@@ -6,6 +6,7 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from truestep.capture.facts.length import share_done
+from truestep.capture.process.limits import SECOND
 from truestep.capture.process.rank_limits import RankLimits
 from truestep.capture.stacks.user_code import UserCode
 from truestep.trace.saved.recording import LoopRecord
@@ -85,7 +86,8 @@ class TrialLimits(RankLimits):
     def _has_seen_enough(self, current: "Epoch") -> bool:
         """A look ends in a loop that trains if it can, since a loop that is seen once may not come again."""
         self._began = self._began or time.monotonic()
-        record, spent = current.loop.record, (time.monotonic() - self._began) / (self._look or 1)
+        compiling = sum(each.record.compiling for each in self._loops) / SECOND
+        record, spent = current.loop.record, (time.monotonic() - self._began - compiling) / (self._look or 1)
         if spent < _EARLIEST or not current.loop.is_real:
             return False
         if record.kind != "train":
