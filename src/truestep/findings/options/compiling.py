@@ -78,6 +78,8 @@ def _gaining(loop: LoopProfile, own: list[Portion]) -> list[Portion]:
     """Where it makes many calls, the host's time for them counts as well."""
     operators = {each.calls for each in own if each.calls and not each.charge.backward}
     is_long = len(operators) >= _FEWEST_OPERATORS
+    if not loop.on_device:  # there its max pooling is no quicker than torch's, and in backward slower
+        own = [each for each in own if "max_pool" not in (each.charge.site.op or "")]
     return [each for each in own if would_join(loop, each) or (is_long and _is_calling(loop, each))]
 
 
