@@ -49,7 +49,10 @@ def _behind_aliases(source: Source, line: SourceLine) -> Iterator[LoaderName]:
 def _named(file: SourceFile, within: ast.AST | None) -> Iterator[LoaderName]:
     for node in walk(within):
         if isinstance(node, ast.expr) and _is_torchs(file, node) and _is_for_making(file, node):
-            yield LoaderName(file.at(node.lineno), node)
+            line = file.at(node.lineno)
+            # Of several statements on a line, only the last can be changed.
+            if line.span[0] <= file.span(node)[0] < line.span[1]:
+                yield LoaderName(line, node)
 
 
 def _is_torchs(file: SourceFile, node: ast.expr) -> bool:

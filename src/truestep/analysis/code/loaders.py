@@ -106,9 +106,9 @@ def made_each_epoch(fetching: Fetching) -> bool:
 
 def made_by_trainer(loop: LoopProfile) -> bool:
     """Whether Hugging Face's Trainer makes the loader, from its arguments."""
-    if not loop.record.intake.callers:
-        return loop.line.loop is None and any(loop.source.mentions("TrainingArguments("))
-    return trainer_of(loop) == "transformers" and not any(loop.source.mentions("_dataloader("))
+    if trainer_of(loop) == "transformers":
+        return not any(loop.source.mentions("def get_train_dataloader("))
+    return loop.line.loop is None and any(loop.source.mentions("TrainingArguments("))
 
 
 def loader_name(loop: LoopProfile) -> str | None:

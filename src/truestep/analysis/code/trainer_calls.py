@@ -6,17 +6,14 @@ from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from truestep.analysis.profile import LoopProfile
-from truestep.source import Source, SourceFile, SourceLine, argument, called, calls_in, last_name, walk
+from truestep.source import Source, SourceFile, SourceLine, argument, called, last_name, walk
 
 TrainerKind = Literal["transformers", "lightning"]
-_MODULES: dict[TrainerKind, tuple[str, ...]] = {
-    "transformers": ("transformers.trainer",),
-    "lightning": ("lightning.pytorch.", "pytorch_lightning."),
-}
 _ARGUMENTS = ("transformers.*TrainingArguments", "sentence_transformers.*TrainingArguments", "trl.*Config")
 _NO_ARGUMENTS = ("trl.*ModelConfig",)
 _PARSERS = ("transformers.*HfArgumentParser", "trl.*TrlParser")
 _TRAINERS = ("transformers.*Trainer", "sentence_transformers.*Trainer", "trl.*Trainer")
+_LIGHTNINGS = ("*lightning*.Trainer",)
 _FROM_FLAGS = ("parse_args_into_dataclasses", "parse_args_and_config")
 
 
@@ -26,13 +23,20 @@ class TrainerCall(NamedTuple):
 
 
 def trainer_of(loop: LoopProfile) -> TrainerKind | None:
-    callers = loop.record.intake.callers if loop.line.loop is None else ()
-    return next((kind for kind, own in _MODULES.items() if any(n.startswith(own) for n in callers)), None)
+    """A method of the user's may stand between the trainer and the model, so the source is asked too."""
+    if loop.line.iterates:
+        return None
+    if "transformers.trainer" in loop.record.intake.callers:
+        return "transformers"
+    if loop.line.calls & {"train", "evaluate", "predict"} and _calls_of(loop.source, _TRAINERS):
+        return "transformers"
+    fits = loop.line.calls & {"fit", "validate", "test", "predict"}
+    return "lightning" if fits and _calls_of(loop.source, _LIGHTNINGS) else None
 
 
 def lightning_trainer(loop: LoopProfile) -> TrainerCall | None:
     """The only call that makes one, or else the only one whose result the loop's line uses."""
-    calls = _calls_of(loop.source, ("*lightning*.Trainer",))
+    calls = _calls_of(loop.source, _LIGHTNINGS)
     return _only(calls) or _only([each for each in calls if _is_used_by(loop.source, each, loop.line)])
 
 
@@ -48,13 +52,13 @@ def training_arguments(loop: LoopProfile) -> TrainerCall | None:
 
 
 def arguments_parser(loop: LoopProfile) -> tuple[SourceLine, ast.expr] | None:
-    """The statement that makes the parser which reads those arguments from flags, and its variable."""
-    parser = _only(_calls_of(loop.source, _PARSERS))
-    if parser and any(called(call) in _FROM_FLAGS for call in calls_in(parser.line.file.tree)):
-        match parser.line.innermost:
-            case ast.Assign([target], value) if value is parser.call:
-                return parser.line, target
-    return None
+    """The statement that reads those arguments from flags, and the variable of its parser."""
+    found = [
+        (file.at(call.lineno), call.func.value)
+        for file, call in loop.source.calls()
+        if called(call) in _FROM_FLAGS and isinstance(call.func, ast.Attribute)
+    ]
+    return found[0] if len(found) == 1 and last_name(found[0][1]) else None
 
 
 def arguments_given(loop: LoopProfile) -> tuple[SourceLine, ast.expr] | None:

@@ -55,6 +55,17 @@ def listed_types(loop: LoopProfile, statement: Statement, calls: int) -> list[st
     return [_only(set(read[at::calls])) for at in range(calls)] if calls and not len(read) % calls else []
 
 
+def unbinds_indices(loop: LoopProfile, statement: Statement, count: int) -> bool:
+    """Whether it goes through so many tensors in each step, all vectors of one length, and none a mask."""
+    taken = [(shape, dtype) for name, shape, dtype in _given(loop, statement) if name == "aten::unbind"]
+    if not taken or len(taken) != count * len(loop.windows[0].steps):
+        return False
+    alike = all(
+        len({shape for shape, _ in taken[at : at + count]}) == 1 for at in range(0, len(taken), count)
+    )
+    return alike and all(len(shape) == 1 and dtype not in ("bool", "unsigned char") for shape, dtype in taken)
+
+
 def _conversion(made: list[_Made]) -> Conversion:
     return Conversion(
         _only({each.dtype for each in made}),

@@ -10,6 +10,7 @@ from truestep.analysis.views.statements import Statement
 from truestep.findings.fixes.editing import Insert, fix, sketch
 from truestep.findings.fixes.rewriting import Rewrite, rewritten
 from truestep.findings.fixes.round_trips import at_once, without_lists_between
+from truestep.findings.fixes.tallies import tallied
 from truestep.findings.fixes.vectorise import CHECK, whole_comprehension, without_loop
 from truestep.findings.model import Fix
 from truestep.source import called, walk
@@ -26,7 +27,7 @@ _WORTH_CHANGING = 0.1  # of the costliest statement's time: cheaper ones would o
 def converted_whole(loop: LoopProfile, group: list[Statement], looping: bool = False) -> Fix:
     first = group[0]
     if looping and first.inner_loop:
-        return without_loop(first) or Fix(_AT_ONCE)
+        return tallied(loop, group) or without_loop(first) or Fix(_AT_ONCE)
     costly = [
         each for each in group if each.ms >= _WORTH_CHANGING * first.ms and each.line.file is first.line.file
     ]

@@ -76,7 +76,8 @@ class LoaderCall:
         insert = with_options(self.line, call, changes, POSITIONS, function, _OWN_OPTIONS)
         sure = serves_loop_alone(self._fetching.loop, self.made, bool({"dataset", "device"} & changes.keys()))
         if changes.keys().isdisjoint(_OWN_OPTIONS):
-            sure = sure or serves_like_datasets(self._fetching, self.made)
+            suits_any = changes.keys() == {"pin_memory"} and self._fetching.loader.made >= 0
+            sure = sure or suits_any or serves_like_datasets(self._fetching, self.made)
         return fix(advice, *(Insert(self.line, code, "before") for code in before), insert, sure=sure)
 
 

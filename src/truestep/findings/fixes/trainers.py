@@ -83,7 +83,7 @@ def _without_call(loop: LoopProfile, options: Mapping[str, str]) -> list[Insert]
     inserts = []
     if parser and defaults:
         inserts.append(
-            Insert(parser[0], f"{ast.unparse(parser[1])}.set_defaults({_spelled(defaults)})", "after")
+            Insert(parser[0], f"{ast.unparse(parser[1])}.set_defaults({_spelled(defaults)})", "before")
         )
     if later and given and set(later) <= set(_READ_LATE):
         owner = ast.unparse(given[1])

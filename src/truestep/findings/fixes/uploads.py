@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from truestep.analysis.code.loaders import made_by_trainer
 from truestep.analysis.code.reach import is_shared
+from truestep.analysis.code.trainer_calls import trainer_of
 from truestep.analysis.profile import LoopProfile
 from truestep.findings.fixes.editing import fix, sketch
 from truestep.findings.fixes.loaders import LoaderCall
@@ -20,6 +21,8 @@ def pin_and_release(loop: LoopProfile, stacks: Sequence[int], pins: bool) -> Fix
         return set_training_arguments(
             loop, advice, options | {"accelerator_config": '{"non_blocking": True}'}
         )
+    # Lightning's own uploads do not block.
+    stacks = [each for each in stacks if not (trainer_of(loop) and loop.stacks.frame(each) == loop.frame)]
     found = [non_blocking(loop, stack) for stack in stacks if _blocks(loop, stack)]
     inserts = list(filter(None, found))
     parts = [fix(advice, *inserts, sure=not any(is_shared(loop, each.line) for each in inserts))]

@@ -9,8 +9,10 @@ from truestep.analysis.profile import LoopProfile
 from truestep.findings.model import Finding
 from truestep.findings.options.inputs import input_options
 from truestep.findings.options.models import model_options
+from truestep.findings.options.trainers import trainer_options
 
 
 def options(loop: LoopProfile) -> Iterator[Finding]:
     yield from input_options(loop)
-    yield from model_options(loop)
+    yield from (of_model := list(model_options(loop)))
+    yield from trainer_options(loop, {each.id for each in of_model})

@@ -1,6 +1,6 @@
 """Settings that Hugging Face's Trainer and Lightning's have options of their own for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from truestep.analysis.code.models import first_used
@@ -19,12 +19,18 @@ _TF32 = ("tf32", "allow_tf32", "fp32_precision", "set_float32_matmul_precision")
 _HAS_GPU = "torch.cuda.is_available()"
 
 
-def trainer_options(loop: LoopProfile) -> Iterator[Finding]:
-    if not (kind := trainer_of(loop)) or loop.kind != "train":
-        return
+def trainer_options(loop: LoopProfile, offered: Collection[str]) -> Iterator[Finding]:
+    """`offered` are the ids that have edits already: the same change is not worth a second trial."""
+    if loop.kind == "train" and loop.step_ms > 0 and (kind := trainer_of(loop)):
+        yield from (each for each in _found(loop, kind) if each.fix.edits and each.id not in offered)
+
+
+def _found(loop: LoopProfile, kind: TrainerKind) -> Iterator[Finding]:
     for each in settings(loop, Explained()):
-        # An edit that needs no option is tried as it is, and the same change is not worth a second trial.
-        if not each.fix.edits and (write := _FIXES.get((kind, each.id))) and (fix := write(loop)):
+        # The arguments' own switch overrules torch's.
+        is_overruled = each.id == "tf32" and first_used(loop.source, ["tf32"])
+        write = _FIXES.get((kind, each.id)) if is_overruled or not each.fix.edits else None
+        if write and (fix := write(loop)):
             yield replace(each, fix=fix)
     if kind == "transformers" and loop.on_device and not first_used(loop.source, ["logging_nan_inf_filter"]):
         yield _without_filter(loop)
@@ -34,14 +40,14 @@ def _without_filter(loop: LoopProfile) -> Finding:
     why = "After every batch the Trainer waits for the GPU, to see whether the loss is finite."
     advice = "Turn that off. It only keeps such a loss out of the mean that is logged."
     fix = set_training_arguments(loop, advice, {"logging_nan_inf_filter": "False"})
-    idle = 1 - (loop.device_busy or 0.0)
+    idle = min(1 - (loop.device_busy or 0.0), loop.device_busy or 0.0)  # only so much could overlap
     return Finding("avoidable-sync", loop.frame, why, fix, kind="setting", touches=idle)
 
 
 def _fused(loop: LoopProfile) -> Fix | None:
     """For the AdamW that the Trainer makes itself."""
     optimizers = loop.flow.facts.optimizers if loop.flow else []
-    if [(each.type, loop.stacks.frame(each.made)) for each in optimizers] != [("AdamW", loop.frame)]:
+    if {loop.stacks.frame(each.made) for each in optimizers if each.type == "AdamW"} != {loop.frame}:
         return None
     return set_training_arguments(loop, "Have the Trainer fuse it.", {"optim": '"adamw_torch_fused"'})
 
@@ -72,7 +78,7 @@ def _in_half_for_lightning(loop: LoopProfile) -> Fix | None:
     clips = first_used(loop.source, ["gradient_clip_val"]) and first_used(loop.source, ["fused"])
     if clips or any(loop.source.mentions(".numpy()")):
         return None
-    precision = '"bf16-mixed"' if "bfloat16" in fast_types(loop) else '"16-mixed"'
+    precision = '"bf16-mixed"' if "bfloat16" in fast_types(loop) or not loop.on_device else '"16-mixed"'
     return set_lightning_options(loop, "Have the trainer use mixed precision.", {"precision": precision})
 
 
