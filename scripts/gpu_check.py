@@ -1,4 +1,4 @@
-"""Check truestep on a CUDA card: the five cases, then the other `cuda` tests, then the benchmarks.
+"""Check truestep on a CUDA card: the five cases, a short `tune`, the other `cuda` tests, the benchmarks.
 
 It runs from a bare checkout, offline, and needs torch, torchvision, truestep's dependencies and pytest.
 FOLDER gets summary.txt, and gpu-check.tar.gz with each check's output and the cases' saved runs.
@@ -6,6 +6,7 @@ It exits with 0 if every check passed, with 1 if one did not, and with 2 if none
 """
 
 import argparse
+import json
 import os
 import shutil
 import signal
@@ -13,8 +14,10 @@ import subprocess
 import sys
 import tarfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -43,6 +46,7 @@ class Check:
     limit: float  # seconds
     arguments: list[str]  # for Python
     variables: dict[str, str] = field(default_factory=dict)
+    judge: Callable[[], tuple[bool, str]] | None = None  # after an exit with 0: whether it passed, and why
 
 
 @dataclass
@@ -58,7 +62,24 @@ class Result:
         return "\n    ".join([line, *self.failed_tests])
 
 
-def checks(runs: Path) -> list[Check]:
+def judge_tune(answer: Path, rehearsal: bool) -> tuple[bool, str]:
+    """On a card some edit's results must pass their check. The null GPU has no results to check."""
+    trials = json.loads(answer.read_text(encoding="utf-8"))["trials"]
+    results = {trial["results"] for trial in trials} - {None}
+    passed = results == {"unchecked"} if rehearsal else bool(results - {"unchecked", "different"})
+    kept = sum(trial["kept"] for trial in trials)
+    return passed, f"{kept} of {len(trials)} edits kept; results: {', '.join(sorted(results)) or 'none'}"
+
+
+def tune(runs: Path, rehearsal: bool) -> Check:
+    answer = runs / "tune.json"
+    # The example writes no files, so it may be tuned where the system cannot protect them.
+    options = ["--budget=90", "--unprotected", f"--json={answer}", f"--patch={runs / 'tune.patch'}"]
+    arguments = ["-m", "truestep", "tune", *options, "examples/small_batches.py"]
+    return Check("tune", 110, arguments, judge=partial(judge_tune, answer, rehearsal))
+
+
+def checks(runs: Path, rehearsal: bool) -> list[Check]:
     """Most needed first. The tests go in groups, so that one that hangs costs only its own group."""
     pytest = ["-m", "pytest", "-v", "-p", "no:cacheprovider", "-m", "cuda and not null_gpu"]
     cases = {name: f"tests/test_cases.py::{test}" for name, test in CASES.items()}
@@ -68,6 +89,7 @@ def checks(runs: Path) -> list[Check]:
     zeros = {"NULL_GPU_READS_ZERO": "1"}  # in a rehearsal, indexing by a mask would read a stale count
     return [
         *(Check(name, 75, [*pytest, f"--basetemp={runs / name}", test]) for name, test in cases.items()),
+        tune(runs, rehearsal),
         *(Check(f"{name}-tests", 100, [*pytest, path]) for name, path in groups.items()),
         Check("other-tests", 150, [*pytest, "tests", *others]),
         Check("starved-gpu-gain", 60, ["benchmarks/loader/starved_gpu_gain.py"], zeros),
@@ -114,7 +136,11 @@ def run(check: Check, logs: Path, deadline: float) -> Result:
             process.wait(2)
     lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines() or [""]
     failed_tests = tuple(line for line in lines if line.startswith(("FAILED tests/", "ERROR tests/")))
-    return Result(check.name, verdict, time.monotonic() - began, lines[-1].strip("= "), failed_tests)
+    last_line = lines[-1].strip("= ")
+    if check.judge and verdict == "ok":
+        passed, last_line = check.judge()
+        verdict = "ok" if passed else "FAILED"
+    return Result(check.name, verdict, time.monotonic() - began, last_line, failed_tests)
 
 
 def check_all(work: Path, summary: Path, budget: float) -> int:
@@ -131,10 +157,10 @@ def check_all(work: Path, summary: Path, budget: float) -> int:
         say(f"Cannot check this machine: {machine.last_line or machine.verdict.lower()}")
         return 2
     say(machine.last_line)
-    if machine.last_line.startswith("Null GPU"):
+    if rehearsal := machine.last_line.startswith("Null GPU"):
         say(REHEARSAL)
     verdicts = []
-    for check in checks(runs):
+    for check in checks(runs, rehearsal):
         result = run(check, logs, began + budget)
         verdicts.append(result.verdict)
         say(result)

@@ -1,11 +1,13 @@
 """scripts/gpu_check.sh keeps to its limits, and leaves one summary and one archive."""
 
+import json
 import os
 import runpy
 import subprocess
 import sys
 import tarfile
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -46,6 +48,25 @@ def test_no_process_outlives_its_check(tmp_path, limit, left, takes, verdict):
 def test_a_failure_is_summed_up_by_its_last_line(tmp_path):
     result = gpu_check.run(gpu_check.Check("wrong", 60, ["-c", "1 / 0"]), tmp_path, time.monotonic() + 60)
     assert (result.verdict, result.last_line) == ("FAILED", "ZeroDivisionError: division by zero")
+
+
+@pytest.mark.parametrize(
+    ("results", "on_a_card", "in_a_rehearsal"),
+    [
+        (["identical", "unchecked"], "ok", "FAILED"),
+        (["unchecked", None], "FAILED", "ok"),
+        (["different"], "FAILED", "FAILED"),
+        ([], "FAILED", "FAILED"),
+    ],
+)
+def test_tune_is_judged_by_the_results_of_its_trials(tmp_path, results, on_a_card, in_a_rehearsal):
+    trials = [{"results": each, "kept": each == "identical"} for each in results]
+    (tmp_path / "tune.json").write_text(json.dumps({"trials": trials}))
+    for rehearsal, verdict in [(False, on_a_card), (True, in_a_rehearsal)]:
+        check = replace(gpu_check.tune(tmp_path, rehearsal), arguments=["-c", "pass"])
+        result = gpu_check.run(check, tmp_path, time.monotonic() + 60)
+        assert result.verdict == verdict
+        assert f"of {len(results)} edits kept" in result.last_line
 
 
 def test_the_tests_that_it_names_are_collected_without_the_optional_packages(tmp_path):
@@ -90,7 +111,7 @@ def test_a_rehearsal_that_runs_out_of_time_says_both(tmp_path):
     assert done.returncode == 1
     assert machine.startswith("Null GPU") and "REHEARSAL on the null GPU" in rehearsal
     results = [line for line in results if not line.startswith(" ")]
-    assert [line.split()[0] for line in results[:6]] == list(gpu_check.CASES)
+    assert [line.split()[0] for line in results[:7]] == [*gpu_check.CASES, "tune"]
     assert "NOT RUN" in results[-1] and f"of {len(results)} checks passed" in total
 
     assert sorted(path.name for path in tmp_path.iterdir()) == ["gpu-check.tar.gz", "summary.txt"]
