@@ -74,6 +74,22 @@ CURES = {
             out.sum().backward()
         """,
     ),
+    "repeating inside a model": (
+        "repeated-work",
+        """
+        class Layer(nn.Linear):
+            def forward(self, x, links):
+                links = links + torch.eye(len(links))
+                scale = links.sum(1).rsqrt()
+                scale[scale.isinf()] = 0
+                links = scale.diag() @ links @ scale.diag()
+                return links @ super().forward(x)
+        layer, links = Layer(8, 8), torch.rand(300, 300)
+        for x in torch.randn(40, 300, 8):
+            layer(x, links).sum().backward()
+        out = [layer(x, links), layer(x, links.triu_()), layer(x, links.T.clone())]
+        """,
+    ),
     "one loop for both": (
         "grad-in-evaluation",
         """

@@ -11,6 +11,8 @@ from truestep.findings.fixes.cleaning import never_emptying
 from truestep.findings.fixes.fewer_rows import picked_first, with_targets_only
 from truestep.findings.fixes.keeping import as_a_ring, read_once
 from truestep.findings.fixes.mapping import mapped_over_rows
+from truestep.findings.fixes.penalties import over_all_elements
+from truestep.findings.fixes.remembering import remembered
 from truestep.findings.fixes.trimming import trimmed_at_call
 from truestep.findings.fixes.unbinding import unbound_once
 from truestep.source import Source
@@ -97,6 +99,42 @@ def test_a_loop_over_rows_becomes_one_call(body):
 )
 def test_a_loop_that_chooses_counts_or_leaves_variables_stays(body):
     assert mapped_over_rows(Program(body).at("for ")) is None
+
+
+@pytest.mark.parametrize(
+    ("body", "adds_up"),
+    [
+        ("out = sum(p.abs().sum() + 0.5 * torch.sum(p**2) for p in head.parameters())", True),
+        ("out = 0\nfor p in head.parameters():\n    out = out + torch.norm(p, 1) / 3", True),
+        ("out = sum([p.norm() ** 2 for p in head.parameters()])", True),
+        ("out = sum(p.norm() for p in head.parameters())", False),
+        ("out = sum(p.abs().mean() for p in head.parameters())", False),
+        ("out = sum(p.sum() ** 2 for p in head.parameters())", False),
+    ],
+)
+def test_a_penalty_is_taken_over_all_weights_at_once_only_if_it_adds_up(body, adds_up):
+    program = Program(body)
+    fix = over_all_elements(program.at("for "))
+    assert bool(fix) == adds_up
+    if fix:
+        program.assert_same(fix)
+
+
+@pytest.mark.parametrize("change", ["pass", "x[0] += 1", "x = x + 1", "y.zero_()", "x.data.zero_()"])
+def test_a_result_is_remembered_only_until_it_or_its_input_changes(change):
+    program = Program(f"""
+        out = []
+        for step in range(3):
+            y = x.exp()
+            out.append(y.clone())
+            {change}
+        """)
+    line = program.at("exp")
+    fix = remembered(program.source, line, {line.statement}, ())
+    assert bool(fix) != (".data" in change)
+    if fix:
+        program.assert_same(fix)
+        assert tried(program.text, fix).count("remembered(work, x)") == 1
 
 
 def test_a_tensor_is_taken_apart_before_its_loop_unless_the_loop_changes_it():

@@ -47,7 +47,7 @@ def readers(file: SourceFile, target: ast.Name) -> list[ast.AST]:
     reads = (
         e for e in named if not isinstance(e.ctx, ast.Store) or isinstance(file.parents[e], ast.AugAssign)
     )
-    return list(filter(may_read, reads))
+    return [each for each in reads if may_read(each)]
 
 
 def _counts_with(loop: ast.For | ast.ListComp, read: ast.Name) -> bool:

@@ -7,6 +7,7 @@ from truestep.analysis.profile import LoopProfile
 from truestep.findings.fixes.averaging import as_one_average
 from truestep.findings.fixes.editing import fix, or_trial, sketch
 from truestep.findings.fixes.mapping import mapped_over_rows
+from truestep.findings.fixes.penalties import over_all_elements
 from truestep.findings.fixes.rewriting import Rewrite, with_arguments
 from truestep.findings.fixes.vectorise import CHECK, whole_loop
 from truestep.findings.model import Fix
@@ -29,7 +30,8 @@ def with_foreach(flow: DataFlow, rounds: LikeRounds) -> Fix:
         advice = (
             "Take all the tensors in one call. The optimizer's `weight_decay` does an L2 penalty for less."
         )
-        return sketch(advice, f"squares = {_NORMS.format('weights')}.square().sum()  # order 1 for L1", at=at)
+        code = f"squares = {_NORMS.format('weights')}.square().sum()  # order 1 for L1"
+        return or_trial(sketch(advice, code, at=at), over_all_elements(at))
     reduces = any(word in each.name for each in rounds.actions for word in _REDUCING)
     if of_gradients and not (reduces and flow.updates.isdisjoint(rounds.actions)):
         advice = "Write each line as a foreach operator on lists, or use torch's optimizer with `fused=True`."

@@ -7,9 +7,11 @@ from truestep.analysis.code.branches import OF_CONTAINERS, fixed_conditions, rul
 from truestep.analysis.code.reach import is_shared
 from truestep.analysis.code.same_input import is_always_given_the_same
 from truestep.analysis.flow.actions import Action
+from truestep.analysis.flow.linking import BLANK
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.sums import largest, summed
 from truestep.findings.fixes.editing import Insert, fix, or_trial, sketch
+from truestep.findings.fixes.remembering import remembered
 from truestep.findings.fixes.rewriting import Rewrite, indented, with_arguments
 from truestep.findings.model import Fix
 from truestep.source import SourceLine, called, calls_in, names_in, own_nodes, walk
@@ -56,6 +58,15 @@ def _cached(loop: LoopProfile, kind: str) -> Fix | None:
             case _:
                 return None
     return fix("", *inserts)
+
+
+def where_it_stands(loop: LoopProfile, work: Collection[Action]) -> Fix | None:
+    """For repeated work that cannot be moved, as in a `forward`."""
+    times = summed((loop.source.at(loop.stacks.frame(each.site.stack)), each.time) for each in work)
+    measured = (each for each in loop.flow.measured if each.gives and not each.backward) if loop.flow else ()
+    others = {each.site.stack for each in measured if each not in work and each.name not in BLANK}
+    new = {loop.source.at(frame).innermost for stack in others for frame in loop.stacks.frames(stack)}
+    return remembered(loop.source, largest(times), {line.statement for line in times}, new)
 
 
 def hoisted(loop: LoopProfile, frames: Iterable[Frame], sure: bool) -> Fix:
@@ -107,10 +118,8 @@ def _once(loop: LoopProfile, line: SourceLine, name: str, value: ast.expr, moved
     code = f"new__{name}_once = {rewrite.insert().code.partition('=')[2].strip()}"
     for block in reversed(blocks):
         heading = Rewrite(block).insert().code
-        if isinstance(node := block.innermost, ast.If):
-            heading = (
-                f"if {ast.unparse(node.test if conditions[node] else ast.UnaryOp(ast.Not(), node.test))}"
-            )
+        if isinstance(branch := block.innermost, ast.If):
+            heading = f"if {ast.unparse(branch.test if conditions[branch] else ast.UnaryOp(ast.Not(), branch.test))}"
         code = f"{heading}:\n{indented(line, code)}"
     return code
 

@@ -65,7 +65,7 @@ def _finding(
         frames = {loop.stacks.frames(each.site.stack) for each in settled.left if _is_work(each, settled)}
         is_a_librarys = frames <= {loop.stacks.frames(main.value.stack)}
         fix = to_longest(loop, main, pad if pads_batch else None, is_masked, is_masked and is_a_librarys)
-        if is_masked and is_a_librarys and not fix.edits:
+        if is_masked and not fix.edits:
             calling = loop.source.at(loop.stacks.frame(main.value.stack))
             fix = or_trial(fix, trimmed_at_call(calling, main.value.callee))
     else:

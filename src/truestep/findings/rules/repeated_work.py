@@ -17,7 +17,8 @@ from truestep.analysis.profile import LoopProfile
 from truestep.analysis.replay.replay import Change
 from truestep.analysis.stacks import short_module
 from truestep.analysis.sums import largest, ranked, summed
-from truestep.findings.fixes.hoisting import ONCE, hoisted, in_library
+from truestep.findings.fixes.editing import or_trial
+from truestep.findings.fixes.hoisting import ONCE, hoisted, in_library, where_it_stands
 from truestep.findings.model import Explained, Finding, Fix
 from truestep.findings.phrases import cost, line_name
 from truestep.text import counted, listed
@@ -84,7 +85,10 @@ def _across_steps(
     )
 
     def once(work: Collection[Action], places: Places) -> Fix:
-        return Fix(f"{ONCE} {_STAND_IN}") if doubt else _once(loop, work, places)
+        if doubt:
+            return Fix(f"{ONCE} {_STAND_IN}")
+        fix = _once(loop, work, places)
+        return fix if fix.edits or fix.to_try else or_trial(fix, where_it_stands(loop, set(work)))
 
     found = _finding(loop, flow, work, [], told, once, 1 - 1 / length if length else 1.0)
     yield from (replace(each, at_most=doubt) for each in found)
