@@ -44,6 +44,10 @@ class SimulatedRuns:
         self.is_final = self.cannot_be_cut = False
         self.progress.on_final = lambda: setattr(self, "is_final", True)
 
+    @property
+    def seconds_left(self):
+        return self.deadline - self.clock
+
     def new_folder(self):
         return Path()
 
@@ -82,8 +86,8 @@ class SimulatedRuns:
         return Survey(report, workload, None if self.done == 1 else Stop(LOOP, SEEN), self.done)
 
     def verdict(self, edited, own, _lower_precision):
-        (new,) = (cost for cost in self.cured(edited.version) if cost not in self.cured(own.version))
-        return new.verdict
+        new = (cost for cost in self.cured(edited.version) if cost not in self.cured(own.version))
+        return min((cost.verdict for cost in new), key=lambda verdict: verdict.passes)
 
 
 def _finding(cost, line):

@@ -16,7 +16,7 @@ def races(ratio, noise):
 
 @pytest.mark.parametrize("noise", [0.01, 0.05, 0.15])
 def test_chance_seldom_wins_a_trial_or_the_final(noise):
-    won = [race.decide() for race in races(1.0, noise)]
+    won = [race.decide() == "won" for race in races(1.0, noise)]
     finals = races(1.0, noise)
     for race in finals:
         race.measure()
@@ -26,13 +26,13 @@ def test_chance_seldom_wins_a_trial_or_the_final(noise):
 
 @pytest.mark.parametrize(("ratio", "noise"), [(1.1, 0.02), (1.25, 0.05), (2, 0.15)])
 def test_a_real_gain_wins(ratio, noise):
-    assert sum(race.decide() for race in races(ratio, noise)) > 0.95 * RACES
+    assert sum(race.decide() == "won" for race in races(ratio, noise)) > 0.95 * RACES
 
 
 def test_a_clear_case_takes_few_runs():
     faster, slower = races(3, 0.03)[0], races(0.8, 0.03)[0]
-    assert (faster.decide(), faster.runs) == (True, 2)
-    assert (slower.decide(), slower.runs) == (False, 1)
+    assert (faster.decide(), faster.runs) == ("won", 2)
+    assert (slower.decide(), slower.runs) == ("lost", 1)
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.1])

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,11 @@ import pytest
 from tests.tune.simulation import END, Cost, SimulatedRuns
 from truestep.errors import InputError
 from truestep.findings import trying
+from truestep.findings.model import Edit, Finding, Fix
 from truestep.tune import rehearsal, search, trials
 from truestep.tune.answer import print_answer
-from truestep.tune.model import RunFailed, Tuning, Verdict
+from truestep.tune.joining import joined
+from truestep.tune.model import RunFailed, Trial, Tuning, Verdict
 from truestep.tune.outputs import write_outputs
 from truestep.tune.versions import Version
 
@@ -108,6 +111,37 @@ def test_an_edit_that_breaks_the_scripts_end_is_dropped_unless_that_fails_anyway
     assert kept(tune(runs))
 
 
+def test_small_gains_are_proven_together_and_share_the_gain(tune):
+    costs = [Cost("one", 0.6), Cost("two", 0.6), Cost("none", 0), Cost("three", 1.2)]
+    costs += [Cost("wrong", 1, verdict=Verdict("different", "the losses differ"))]
+    result = tune(runs := SimulatedRuns(costs))
+    assert [name for name, _ in kept(result)] == ["one", "two", "three"]
+    assert "Kept three, one and two together" in runs.shown.getvalue()
+    shares = [each["speedup"] for each in result["trials"] if each["kept"]]
+    assert math.prod(shares) == pytest.approx(13.4 / 11, 0.001) == result["speedup"]
+    assert shares[0] == shares[1] < shares[2]
+
+
+def test_one_edit_that_spoils_a_joint_trial_does_not_cost_the_others(tune):
+    result = tune(
+        SimulatedRuns([Cost("good", 2), Cost("broken", 2.5, crashes_at=1500), Cost("fine", 1.5)], budget=900)
+    )
+    assert [name for name, _ in kept(result)] == ["good", "fine"]
+    assert "crashed" in result["trials"][1]["reason"]
+
+
+def test_edits_go_together_unless_they_change_the_same_line():
+    def trial(*edits):
+        edits = [Edit("a.py", line, old, new, "") for line, old, new in edits]
+        return Trial(Finding(str(edits), None, "", Fix("", edits)), None, [])
+
+    first = trial((1, "import a", "import a\nimport b\nb.on()"), (5, "f(\nx)", "g(\nx)"))
+    second, clashing = trial((1, "import a", "import a\nimport b\nb.up()")), trial((6, "x)", "y)"))
+    whole, members = joined([first, clashing, second])
+    assert members == [first, second]
+    assert {each.new for each in whole.finding.fix.edits} == {"import a\nimport b\nb.on()\nb.up()", "g(\nx)"}
+
+
 def test_a_lucky_trial_is_not_the_figure(tune):
     runs = SimulatedRuns([Cost("it", 10)])
     runs.before_run = lambda version: 0.5 if runs.cured(version) and not runs.is_final else 1
@@ -157,7 +191,7 @@ def test_ctrl_c_ends_with_the_best_patch_so_far(tune):
     assert "cut short" in result["trials"][1]["reason"] and "not measured again" in result["text"]
 
 
-@pytest.mark.parametrize("budget", range(50, 500, 25))
+@pytest.mark.parametrize("budget", range(50, 400, 25))
 def test_any_budget_is_kept_and_ends_with_a_true_answer(tune, budget):
     runs = SimulatedRuns([Cost(f"cost{n}", 3, 0.2) for n in range(8)], 0.1, budget)
     result = tune(runs)

@@ -98,7 +98,6 @@ def test_lines_are_named_as_the_user_has_them(tmp_path):
         (3, "    one()\n    two()", "    with b:\n        one()\n        too()"),
     ]
     version = edited("train.py", edits)
-    places = [version.unedited_place(f"train.py:{line}") for line in (1, 3, 5, 6, 7)]
-    assert places == [f"train.py:{line}" for line in (1, 2, 3, 4, 5)]
-    assert version.unedited_place(None) is None
+    assert [version.unedited_line("train.py", line) for line in (1, 3, 5, 6, 7)] == [1, 2, 3, 4, 5]
+    assert version.unedited_line("other.py", 7) == 7
     assert Version.on_disk(None).holding(["train.py"]).patch == b""

@@ -98,7 +98,7 @@ class _Answer:
         lines = self._say(named(trial.finding.id, trial.where), BOLD, f"{number}. ")
         results = RESULTS[trial.verdict.results]
         told = f"{share}{ratio(trial.gain.ratio)} times as fast; {results}. {trial.finding.fix.advice}"
-        return lines + self._say(told, PLAIN, "   ") + diff_lines(trial.finding.fix.edits)
+        return lines + self._say(told, PLAIN, "   ") + diff_lines(trial.edits)
 
     def _dropped(self) -> list[Line]:
         dropped = (each for each in self._tuning.trials if not each.kept)

@@ -21,7 +21,7 @@ class Final:
         self._first, self._last, self._tuning = first, last, tuning
         self._stop = stop = self._chosen_stop(seconds)
         self._before = Entrant(first.runs, first.version, stop, first.patience(stop))
-        compiles = any(each.compiling for each in tuning.kept)
+        compiles = any(each.compiles for each in tuning.kept)
         self._after = Entrant(first.runs, best, stop, first.patience(stop, compiles))
         self._race: Race | None = None
         self._is_complete = False
@@ -39,7 +39,7 @@ class Final:
     def conclude(self) -> None:
         """A measurement that was cut short counts if it confirms the gain. Otherwise the trials' stands."""
         tuning, gain = self._tuning, self._race and self._race.gain
-        if self._race and gain and gain.low > 1:
+        if self._race and self._race.runs > 1 and gain and gain.low > 1:
             tuning.gain, tuning.runs = gain, self._race.runs
             tuning.before_ms, tuning.after_ms = (
                 self._step_ms(self._first, self._before),
@@ -70,7 +70,7 @@ class Final:
             if loop.seconds >= _NOTABLE * workload.seconds
             if workload.seconds_until(workload.stop_for([name], _LONGER * seconds, end)) <= _WHOLE * seconds
         ]
-        edited = [each.loop for each in self._tuning.kept if each.loop in workload.loops]
+        edited = [name for each in self._tuning.kept for name in each.loops if name in workload.loops]
         stops = (
             workload.stop_for([name], _LONGER * seconds, end)
             for name in near + edited or [workload.costliest]
@@ -89,6 +89,6 @@ def from_trials(tuning: Tuning, first: Stage) -> None:
     ratio = math.prod(each.ratio for each in gains)
     factor = math.exp(math.hypot(*(math.log(each.high / each.ratio) for each in gains)))
     tuning.gain = Gain(ratio, ratio / factor, ratio * factor)
-    own = (each.gain.ratio for each in tuning.kept if each.gain and each.loop == first.workload.costliest)
+    own = (each.gain.ratio for each in tuning.kept if each.gain and first.workload.costliest in each.loops)
     tuning.after_ms = tuning.before_ms and tuning.before_ms / math.prod(own)
     tuning.start_up = sum(each.start_up + each.compiling for each in tuning.kept)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from truestep.capture.process.trial_limits import LoopName
-from truestep.findings.model import Finding
+from truestep.findings.model import Edit, Finding
 
 ONE_PROCESS = (
     "tune cannot try a job of several processes yet. Give it the script with one device, and no launcher"
@@ -57,7 +57,10 @@ class Trial:
 
     finding: Finding  # its edits are to the version that was kept before it
     where: str | None  # in the files as the user has them
-    loop: LoopName  # that it is meant for
+    loops: Sequence[LoopName]  # that it is meant for
+    edits: Sequence[Edit] = ()  # to be shown: they too are numbered as the user's files are
+    reach: float = 1.0  # the share of all loops' time that it could take away
+    compiles: bool = False
     kept: bool = False
     was_unclear: bool = False  # it was dropped only for want of a gain
     gain: Gain | None = None
@@ -65,6 +68,11 @@ class Trial:
     reason: str | None = None  # why it was dropped
     compiling: float = 0.0  # seconds that it adds, with no cache
     start_up: float = 0.0  # other seconds that it adds before the steps reach their pace
+
+    @property
+    def is_hopeful(self) -> bool:
+        """It seemed to gain a little, and its results passed."""
+        return self.was_unclear and self.verdict.passes and not self.kept
 
 
 @dataclass

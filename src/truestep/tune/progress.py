@@ -9,7 +9,7 @@ from truestep.report.ansi import DIM, GOOD, PLAIN
 from truestep.report.terminal import width_of
 from truestep.text import clip, printable
 from truestep.tune.model import Trial
-from truestep.tune.wording import named, outcome
+from truestep.tune.wording import outcome, ratio
 
 
 class TuneProgress:
@@ -22,12 +22,17 @@ class TuneProgress:
         with suppress(OSError):  # a closed stream must not cost the patch
             ansi.write(ansi.paragraph(width_of(self._file), text, style, f"{self._spent:>5}  "), self._file)
 
-    def on_trial(self, trial: Trial) -> None:
-        self._subject, self._runs = named(trial.finding.id, trial.where), 0
+    def on_trial(self, subject: str) -> None:
+        self._subject, self._runs = subject, 0
 
     def on_outcome(self, trial: Trial) -> None:
-        text = f"{'Kept' if trial.kept else 'Dropped'} {self._subject}: {outcome(trial)}."
-        self.say(text, GOOD if trial.kept else PLAIN)
+        verb, told = "Kept" if trial.kept else "Dropped", outcome(trial)
+        if trial.is_hopeful and trial.gain:
+            verb, told = (
+                "Set aside",
+                f"about {ratio(trial.gain.ratio)} times as fast, which is yet to be proven",
+            )
+        self.say(f"{verb} {self._subject}: {told}.", GOOD if trial.kept else PLAIN)
 
     def on_final(self) -> None:
         self._subject, self._runs = "the patch", 0

@@ -4,15 +4,19 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Literal
 
 from truestep.compare.interval import student_t
 from truestep.tune.model import Gain
+
+Outcome = Literal["won", "hopeful", "lost"]
 
 _LEAST_GAIN = 1.03  # a smaller one is not worth a change to the code
 # Until runs have been repeated, they are taken to scatter by this much, on the evidence of so many.
 _PRIOR_SCATTER, _PRIOR_RUNS = 0.05, 2
 _SURELY = 1.01  # the interval must lie above this: it is looked at after each run, which favours chance
 _PLAINLY = 1.15  # below this it takes a third run, since two say little of how runs scatter
+_SMALL = 1.25  # lesser gains are proven more cheaply together than one by one
 _HOPE = 1.05  # an edit is given up once its gain would not reach this even with one standard error more
 _MOST_RUNS, _MOST_FINAL_RUNS = 5, 8  # of each version: the interval then narrows too slowly for the cost
 FEWEST_FINAL_RUNS = 3  # of each, so that the final interval rests on its own runs
@@ -53,18 +57,22 @@ class Race:
         factor = math.exp(student_t(freedom) * error)
         return Gain(ratio, ratio / factor, ratio * factor)
 
-    def decide(self) -> bool:
-        """Whether the second version is faster by enough."""
+    def decide(self, is_screening: bool = False) -> Outcome:
+        """Whether the second version is faster by enough. Screening leaves a small gain `hopeful`."""
         while self.runs < _MOST_RUNS:
             self._run_next()
-            if gain := self.gain:
-                # Even a plain winner has a second run, which shows its start-up once caches are filled.
-                is_sure = gain.low > _SURELY and self.runs > (1 if gain.low > _PLAINLY else 2)
-                if is_sure and gain.ratio >= _LEAST_GAIN:
-                    return True
-                if gain.ratio * math.exp(self._error()[0]) < _HOPE:
-                    break
-        return False
+            if not (gain := self.gain):
+                continue
+            if gain.ratio * math.exp(self._error()[0]) < _HOPE:
+                break
+            # Even a plain winner has a second run, which shows its start-up once caches are filled.
+            if self.runs > 1 and gain.low > _PLAINLY:
+                return "won"
+            if is_screening and self.runs > 1 and gain.ratio < _SMALL:
+                return "hopeful" if gain.ratio >= _LEAST_GAIN else "lost"
+            if self.runs > 2 and gain.low > _SURELY and gain.ratio >= _LEAST_GAIN:
+                return "won"
+        return "lost"
 
     def measure(self) -> None:
         """It ends by the interval's width, and not by where that lies, so that the figure has no bias."""

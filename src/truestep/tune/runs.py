@@ -53,6 +53,10 @@ class Runs:
         self.progress = progress
         self._target, self._shelter, self._numbers = target, shelter, count(1)
 
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
     def new_folder(self) -> Path:
         folder = self._shelter.scratch / f"run-{next(self._numbers)}"
         folder.mkdir()
@@ -79,7 +83,7 @@ class Runs:
         self._run(version, patience, look=look)
 
     def _run(self, version: Version, patience: float, **order: Any) -> tuple[SavedRun, Receipt]:
-        left, target = self.deadline - time.monotonic(), self._target
+        left, target = self.seconds_left, self._target
         if left <= 0:
             raise OutOfTime
         folder = self.new_folder()

@@ -5,23 +5,24 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from truestep.capture.process.trial_limits import LoopName
 from truestep.errors import InputError
-from truestep.findings.trying import Candidate, candidates, is_lower_precision, may_try
+from truestep.findings.trying import is_lower_precision, may_try
 from truestep.report.wording import loop_name
 from truestep.text import listed
+from truestep.tune.agenda import Agenda
 from truestep.tune.final import Final, from_trials
-from truestep.tune.model import OutOfTime, RunFailed, Trial, Tuning
+from truestep.tune.joining import joined, share_out
+from truestep.tune.model import Gain, OutOfTime, RunFailed, Trial, Tuning
 from truestep.tune.runs import Runs
 from truestep.tune.stages import Stage
 from truestep.tune.trials import Trials
 from truestep.tune.versions import Version
+from truestep.tune.wording import named
 
 # Shares of the budget, each with its least and most seconds.
 _LOOK = 1 / 20, 2.0, 300.0  # the first profile, which should see an epoch and its evaluation
 _TRIAL = 1 / 240, 1.0, 10.0  # the steps of a timed run: runs differ by more than longer ones would settle
 _FOR_THE_FINAL = 0.35  # of the budget at most: the rest is better spent on finding more
-_RETRY = 1.6  # an edit with no clear gain is tried again once the run is so many times as fast
 
 
 @dataclass
@@ -32,7 +33,6 @@ class Search:
     budget: float
     lower_precision: bool
     _stages: list[Stage] = field(default_factory=list)
-    _tried: dict[object, tuple[Trial, float]] = field(default_factory=dict)  # with the loops' seconds then
 
     def run(self) -> None:
         """Fill in `tuning`, however it ends. Raises `InputError` if the script fails unedited."""
@@ -72,38 +72,55 @@ class Search:
         self.tuning.loop, self.tuning.length = loop_name(survey.report.loops[0]), survey.length
         self.tuning.before_ms = self.tuning.after_ms = first.workload.loops[first.workload.costliest].step_ms
         self.tuning.unreached = survey.end is not None
-        waiting = self._candidates()
-        while waiting:
-            if stage := self._try(trials, waiting.pop(0)):
+        agenda = Agenda(self.tuning, self.lower_precision)
+        agenda.begin(first)
+        while agenda.ahead or agenda.hopeful:
+            if stage := self._next(trials, agenda):
                 self._stages.append(stage)
                 needed = Final(first, stage, stage.version, self.tuning, trials.seconds).seconds_needed
                 self.runs.deadline = deadline - min(needed, _FOR_THE_FINAL * self.budget)
-                waiting = self._candidates()
+                agenda.begin(stage)
 
-    def _candidates(self) -> list[Candidate]:
-        report = self._stages[-1].survey.report
-        return candidates(report.loops, report.findings, self.lower_precision)
-
-    def _try(self, trials: Trials, candidate: Candidate) -> Stage | None:
-        stage, finding = self._stages[-1], candidate.finding
-        trial = Trial(
-            finding, stage.version.unedited_place(finding.where), LoopName.of(candidate.loop.record)
+    def _next(self, trials: Trials, agenda: Agenda) -> Stage | None:
+        """The hopeful edits wait for others, but not for compiling, nor until it is too late."""
+        if agenda.hopeful:
+            whole, members = joined(
+                sorted(agenda.hopeful, key=lambda each: each.gain or Gain(), reverse=True)
+            )
+            # One more screening and the final measurement each take about as long as the proof.
+            is_late = self.runs.seconds_left < (3 - bool(self.tuning.kept)) * trials.seconds_to_prove(
+                self._stages[-1], whole
+            )
+            if is_late or not agenda.ahead or agenda.ahead[0].compiles:
+                agenda.hopeful = [each for each in agenda.hopeful if each not in members]
+                return self._try_together(trials, agenda, whole, members)
+        trial = agenda.take()
+        stage = self._try(
+            trials, trial, named(trial.finding.id, trial.where), is_screening=not trial.compiles
         )
-        # A second round of the same would, for one, save a hundred times less often.
-        kept = (each.finding for each in self.tuning.kept if each.where == trial.where)
-        if any(each.id == finding.id or each.fix.advice == finding.fix.advice for each in kept):
-            return None
-        key = finding.id, trial.where, finding.fix.code
-        if key in self._tried:
-            earlier, seconds = self._tried[key]
-            if not earlier.was_unclear or seconds < _RETRY * stage.workload.seconds:
-                return None
-            self.tuning.trials.remove(earlier)
-        self._tried[key] = trial, stage.workload.seconds
-        self.tuning.trials.append(trial)
-        self.runs.progress.on_trial(trial)
+        agenda.hopeful += [trial] * trial.is_hopeful
+        return stage
+
+    def _try_together(
+        self, trials: Trials, agenda: Agenda, whole: Trial, members: list[Trial]
+    ) -> Stage | None:
+        subject = listed(each.finding.id for each in members) + " together" * (len(members) > 1)
         try:
-            return trials.attempt(stage, candidate, trial)
+            stage = self._try(trials, whole, subject, is_screening=False)
+        finally:
+            share_out(whole, members)
+        if members[1:] and not (stage or whole.was_unclear):
+            # One of them has spoilt it.
+            for member in members:
+                if stage := self._try_together(trials, agenda, *joined([member])):
+                    agenda.hopeful += members[members.index(member) + 1 :]
+                    break
+        return stage
+
+    def _try(self, trials: Trials, trial: Trial, subject: str, is_screening: bool) -> Stage | None:
+        self.runs.progress.on_trial(subject)
+        try:
+            return trials.attempt(self._stages[-1], trial, is_screening)
         finally:
             if not (trial.kept or trial.reason):
                 trial.reason = "its trial was cut short"

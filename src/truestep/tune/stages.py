@@ -69,9 +69,11 @@ class Stage:
     def entrant(self, stop: Stop | None) -> Entrant:
         return self.entrants.setdefault(stop, Entrant(self.runs, self.version, stop, self.patience(stop)))
 
-    def race(self, scatter: Scatter, own: Entrant, other: Entrant, beyond: Workload) -> Race:
+    def race(
+        self, scatter: Scatter, own: Entrant, other: Entrant, beyond: Workload, reuses: bool = False
+    ) -> Race:
         """`beyond` stands for the other version in the loops that the stop leaves out."""
-        spare = own.timings[-1:]  # the last race's last run is as fresh as a new one
+        spare = own.timings[-1:] if reuses else []  # the last race's last run is as fresh as a new one
 
         def scorer(run: Callable[[], Workload], rest: Workload) -> Callable[[], float]:
             return lambda: self.workload.scaled(run(), own.timings[0], rest)

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from truestep.findings.trying import Candidate, is_lower_precision
+from truestep.capture.process.trial_limits import Stop
+from truestep.findings.trying import is_lower_precision
 from truestep.text import duration
 from truestep.tune.checks import verdict_on
 from truestep.tune.model import Dropped, RunFailed, Trial, Verdict
-from truestep.tune.race import Race, Scatter
+from truestep.tune.race import Outcome, Race, Scatter
 from truestep.tune.rehearsal import check_ending, check_pace, surveyed
 from truestep.tune.stages import Entrant, Stage
 from truestep.tune.versions import Version
@@ -15,6 +16,7 @@ from truestep.tune.wording import times
 # Seconds. Imports vary by so much from run to run, and nobody minds it in a script that is worth tuning.
 FREE_START_UP = 2.0
 _LEAST_COMPILING = 10.0  # seconds: with no cache, torch.compile takes longer even over a small model
+_RUNS_TO_PROVE = 10  # three of each version, two to check results and one to the end, with one to spare
 
 
 @dataclass
@@ -23,10 +25,10 @@ class Trials:
     scatter: Scatter = field(default_factory=Scatter)
     proven: Version | None = None  # the last that has passed, though its long run may not have ended
 
-    def attempt(self, stage: Stage, candidate: Candidate, trial: Trial) -> Stage | None:
+    def attempt(self, stage: Stage, trial: Trial, is_screening: bool) -> Stage | None:
         """The next stage, if the edit is kept. `RunFailed` is raised only if this stage's version fails."""
         try:
-            return self._attempt(stage, candidate, trial)
+            return self._attempt(stage, trial, is_screening)
         except RunFailed as failure:
             if failure.version is stage.version:
                 raise
@@ -36,22 +38,33 @@ class Trials:
         trial.kept, self.proven = False, stage.version
         return None
 
-    def _attempt(self, stage: Stage, candidate: Candidate, trial: Trial) -> Stage:
+    def stop_for(self, stage: Stage, trial: Trial) -> Stop | None:
+        names = [name for name in trial.loops if name in stage.workload.loops] or [stage.workload.costliest]
+        return stage.workload.stop_for(names, self.seconds, stage.survey.end)
+
+    def seconds_to_prove(self, stage: Stage, trial: Trial) -> float:
+        return _RUNS_TO_PROVE * stage.seconds_to(self.stop_for(stage, trial)) + stage.seconds_to(
+            stage.survey.end
+        )
+
+    def _attempt(self, stage: Stage, trial: Trial, is_screening: bool) -> Stage:
         version, length = stage.version.with_edits(trial.finding.fix.edits), stage.survey.length
-        if candidate.compiles and length is not None and length * candidate.reach < _LEAST_COMPILING:
+        if trial.compiles and length is not None and length * trial.reach < _LEAST_COMPILING:
             raise Dropped(f"not run, as {duration(1000 * length)} of steps could not win back compiling")
-        names = [trial.loop if trial.loop in stage.workload.loops else stage.workload.costliest]
-        own = stage.entrant(stop := stage.workload.stop_for(names, self.seconds, stage.survey.end))
-        edited = Entrant(stage.runs, version, stop, stage.patience(stop, candidate.compiles))
-        _time(stage.race(self.scatter, own, edited, stage.workload), trial)
+        own = stage.entrant(stop := self.stop_for(stage, trial))
+        edited = Entrant(stage.runs, version, stop, stage.patience(stop, trial.compiles))
+        race = stage.race(self.scatter, own, edited, stage.workload, reuses=is_screening)
+        outcome = _timed(race, trial, is_screening)
         trial.start_up = edited.start_up - own.start_up
         trial.compiling = max(edited.timings[0].compiling - own.timings[0].compiling, 0.0)
         _check_that_it_pays(trial, length)
         trial.verdict = _verdict(edited, own, is_lower_precision(trial.finding))
         if not trial.verdict.passes:
             raise Dropped(trial.verdict.reason or "its results could not be compared")
+        if outcome == "hopeful":
+            raise _unproven(trial)
         trial.kept, self.proven = True, version
-        after = surveyed(stage, version, candidate.compiles)
+        after = surveyed(stage, version, trial.compiles)
         if stop != stage.survey.end:
             check_pace(stage.workload, after.workload)
             # Evaluation, or a short batch, is compiled anew.
@@ -62,15 +75,20 @@ class Trials:
         return after
 
 
-def _time(race: Race, trial: Trial) -> None:
+def _timed(race: Race, trial: Trial, is_screening: bool) -> Outcome:
     try:
-        is_faster = race.decide()
+        outcome = race.decide(is_screening)
     finally:
         trial.gain = race.gain
-    if not is_faster:
-        assert trial.gain
-        trial.was_unclear = trial.gain.high > 1
-        raise Dropped(f"{'no clear gain' if trial.was_unclear else 'slower'}, at {times(trial.gain)}")
+    if outcome == "lost":
+        raise _unproven(trial)
+    return outcome
+
+
+def _unproven(trial: Trial) -> Dropped:
+    assert trial.gain
+    trial.was_unclear = trial.gain.high > 1
+    return Dropped(f"{'no clear gain' if trial.was_unclear else 'slower'}, at {times(trial.gain)}")
 
 
 def _check_that_it_pays(trial: Trial, length: float | None) -> None:

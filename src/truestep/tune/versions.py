@@ -11,7 +11,6 @@ from pathlib import Path
 
 from truestep.analysis.sums import grouped
 from truestep.findings.model import Edit
-from truestep.text import split_where
 from truestep.tune.model import Dropped
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")  # as Python numbers them
@@ -48,21 +47,18 @@ class Version:
             files[path] = _edited(name, files[path], own)
         return replace(self, files=files)
 
-    def unedited_place(self, where: str | None) -> str | None:
+    def unedited_line(self, name: str, line: int) -> int:
         """One of this version's lines, as the user's file numbers it."""
-        name, line = split_where(where) or ("", 0)
         path = self._path(name)
-        if path not in self.files:
-            return where
         old, new = (
-            [each.strip() for each in files[path].splitlines()] for files in (self.unedited, self.files)
+            [each.strip() for each in files.get(path, b"").splitlines()]
+            for files in (self.unedited, self.files)
         )
         for kind, first, last, start, end in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
             if start < line <= end:
                 # New lines come before the statement that they serve, as a rule.
-                number = first + line - start if kind == "equal" else max(last - (end - line), first + 1)
-                return f"{name}:{number}"
-        return where
+                return first + line - start if kind == "equal" else max(last - (end - line), first + 1)
+        return line
 
     def changed_on_disk(self) -> list[str]:
         """The files that are no longer as they were read."""
