@@ -225,3 +225,10 @@ def test_autocast_goes_inside_a_model_whose_loss_refuses_it(saved):
         "return self[0](x).sigmoid().float()  # a chance",
     ]
     assert_same_model(recorded, finding, tolerance=0.01)
+
+
+def test_a_model_that_may_be_exported_is_not_compiled(saved):
+    body = script(GATED, "model = Gated()", TRAINING, "def export():\n    torch.jit.trace(model, x)")
+    loop = saved(body, PREAMBLE).report.loops[0]
+    unexported = {name: lines[:-2] for name, lines in loop.source.lines.items()}
+    assert "compile" not in offered(loop) and "compile" in offered(replace(loop, source=Source(unexported)))

@@ -209,8 +209,9 @@ def test_an_optimizer_is_fused_in_its_groups_where_an_argument_may_not_work(save
     [
         ("optimizer = Adam([*model.parameters(), nn.Parameter(torch.ones(2) * 1j)])", "complex"),
         ("optimizer = [getattr(torch.optim, 'Adam')(model.parameters())][0]", "Adam(..., fused=True)"),
+        ("optimizer = torch.optim.Adagrad(model.parameters())\ntorch.cuda.is_available()", "On a GPU"),
     ],
-    ids=["complex", "out of sight"],
+    ids=["complex", "out of sight", "another machine"],
 )
 def test_fusing_is_a_sketch_where_it_may_not_work(saved, making, told):
     body = script("from torch.optim import Adam", WIDE, making, UPDATES)

@@ -109,7 +109,7 @@ def compile_models(
     advice = "Call the model's `.compile()`." if models else "Compile it with `torch.compile`."
     if loop.on_device and not arguments:
         advice += ' `mode="reduce-overhead"` adds CUDA graphs, if shapes are fixed.'
-    if name := first_used(loop.source, ("create_graph", "DataParallel")):
+    if name := first_used(loop.source, ("create_graph", "DataParallel", "onnx", "jit")):
         advice += f" It cannot be used with `{name}`."
     if inserts and (not models or can_compile_in_place(loop, models)):
         return frame, fix(advice, *inserts, sure=not name)

@@ -15,6 +15,7 @@ from truestep.trace.timeline import Frame
 _FUSED, _FOREACH = {"foreach": None, "fused": "True"}, {"foreach": "True"}
 _CLIPPED = " In float16, Lightning refuses to clip the gradients of a fused optimizer."
 _ODD = " Parameters that are complex, or whose gradients are sparse or rare, need an optimizer of their own."
+_CPU_ONLY = " On a GPU, most versions of torch refuse to fuse Adagrad."
 _LOADED = " Loading a state that was saved unfused turns it off again."
 
 
@@ -24,6 +25,8 @@ def fuse(
     """`odd` says that they hold parameters which the fused update refuses."""
     clips = all(first_used(loop.source, [option]) for option in ("gradient_clip_val", "precision"))
     loads, traps = may_load_optimizer(loop.source), _ODD * odd + _CLIPPED * clips
+    moves = first_used(loop.source, ["cuda", "accelerator"]) is not None
+    traps += _CPU_ONLY * (moves and any(each.type == "Adagrad" for each in optimizers))
     advice = f"Make it with `fused=True`.{traps}{_LOADED * loads}"
     # One that is made fused expects a GradScaler to leave the unscaling to it, even once it has been unfused.
     frame, inserts = _with_option(loop, optimizers, _FUSED, in_groups=loads)
