@@ -2,6 +2,7 @@
 
 import copy
 import os
+from itertools import islice
 
 import torch
 from torch import nn
@@ -49,7 +50,10 @@ def learn(images, labels, step):
 
 def evaluate():
     model.train("trains-on-test" in EDIT)
-    batches = [[each.to(dtype) if each.ndim > 1 else each for each in batch] for batch in test]
+    batches = [
+        [each.to(dtype) if each.ndim > 1 else each for each in batch]
+        for batch in islice(test, 1 if "part" in EDIT else None)
+    ]
     if "joined" in EDIT:
         batches = [[torch.cat(each) for each in zip(*batches, strict=True)]]
     right = 0
@@ -62,6 +66,7 @@ def evaluate():
     return right
 
 
+first = model[0].weight.detach().clone()
 if "compile" in EDIT:
     model.compile(backend="aot_eager")
 if "compile-step" in EDIT:
@@ -80,3 +85,4 @@ for _ in range(3):
                 for old, new in zip(kept, live, strict=True):
                     old.mul_(0.99).add_(0.01 * new)
     print(float(total) / step, evaluate())
+assert "insists" not in EDIT or (model[0].weight.sign() != first.sign()).any()  # only training flips a sign

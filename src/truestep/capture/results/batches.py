@@ -11,7 +11,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader, get_worker_info
 
-from truestep.capture.hooks.patches import Patches
+from truestep.capture.hooks.patches import Patches, Within
 from truestep.capture.results.alignment import reseed
 from truestep.capture.results.notes import Notes
 from truestep.capture.results.plan import Watch, is_due
@@ -25,8 +25,8 @@ _DESCRIBED = 32  # batches in each doubling of their count, which is enough to t
 
 
 class BatchWatcher:
-    def __init__(self, patches: Patches, notes: Notes, watch: Watch, begin: Callable[[], None]) -> None:
-        self._patches, self._notes, self._watch, self._begin = patches, notes, watch, begin
+    def __init__(self, patches: Patches, notes: Notes, watch: Watch, fetching: Within) -> None:
+        self._patches, self._notes, self._watch, self._fetching = patches, notes, watch, fetching
         self._datasets: dict[int, list[object]] = defaultdict(list)
         self._epochs = Counter[str]()
         self._lending = _Lending(watch)
@@ -56,22 +56,18 @@ class BatchWatcher:
         def watched_batches(loader: Any) -> Any:
             if is_dynamo_compiling() or notes.fetching or get_worker_info():
                 return plain(loader)
-            notes.fetching = True
-            try:
+            with self._fetching():
                 name = self._open(loader, plain)
                 return Batches(plain(loader), name)
-            finally:
-                notes.fetching = False
 
         self._patches.patch(kind, "__iter__", watched_batches)
 
     def _open(self, loader: Any, iterate: Callable[[Any], Iterator[Any]]) -> str:
-        self._begin()
         name = self._name_of(loader.dataset)
         self._epochs[name] += 1
         if name in self._watch.lent and name not in self._notes.seen.loaders:
-            reseed(name)
-            probe(loader, iterate, self._notes.seen.loaders.setdefault(name, LoaderSeen()))
+            side = "borrower" if self._watch.lender else "lender"
+            probe(loader, iterate, self._notes.seen.loaders.setdefault(name, LoaderSeen()), side)
         if self._watch.aligned:
             reseed(f"{name} epoch {self._epochs[name]}")
         return name
@@ -88,17 +84,16 @@ class BatchWatcher:
         return f"{length}-{number}"
 
     def _fetch(self, iterator: Iterator[Any], name: str) -> Any:
-        notes, was_fetching = self._notes, self._notes.fetching
-        notes.fetching = True
+        notes = self._notes
         try:
-            batch = next(iterator)
+            with self._fetching():
+                batch = next(iterator)
             turn = notes.turn("batch", name)
             if is_due(turn):
                 notes.note_frames()
                 notes.note(Look("batch", name, 0, turn), batch)
             return self._swapped(batch, name, turn) if name in self._watch.lent else batch
         finally:
-            notes.fetching = was_fetching
             if self._watch.aligned:
                 reseed(f"{name} batch {notes.seen.counts['batch', name, 0]} of {self._epochs[name]}")
 

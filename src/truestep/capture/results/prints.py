@@ -16,6 +16,7 @@ from truestep.capture.results.seen import Array, Fingerprint
 _COLUMNS = 127  # of a sketch: a distance is then good to a tenth. A prime, so that it fits no tensor's rows.
 _ROW_COLUMNS, _MOST_ROWS = 4, 65_536  # no two of so many rows agree by chance in four numbers
 _MASKED = -1e8  # masks are written as -inf, as -1e9 or as the type's least number, which would drown the rest
+LARGEST_RESULT = 20_000_000  # elements: a larger array is the data, and may not fit in memory
 _MOST_LEAVES, _DEEPEST = 16, 4  # a model's cache has hundreds of tensors, and the first tell as much
 
 
@@ -28,8 +29,8 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, torch.Tens
     if isinstance(value, torch.Tensor):
         yield path, value
     elif isinstance(value, np.ndarray):
-        if value.dtype.kind in "biuf":
-            yield path, torch.from_numpy(value.astype(value.dtype if value.dtype.kind == "f" else np.int64))
+        if value.dtype.kind in "biuf" and value.size <= LARGEST_RESULT:
+            yield path, torch.from_numpy(value.astype(np.float64 if value.dtype.kind == "f" else np.int64))
     elif depth:
         for name, part in islice(_parts(value), 4 * _MOST_LEAVES):
             yield from _leaves(part, f"{path}.{name}", depth - 1)
@@ -72,7 +73,7 @@ def fingerprint(tensor: torch.Tensor, with_rows: bool = False) -> Fingerprint | 
     with contextlib.suppress(RuntimeError, TypeError, ValueError), plainly(tensor.device):
         values = as_floats(tensor)
         flat = values.view(-1)
-        digest = int(flat.view(torch.int32).sum())
+        digest = int(flat.view(torch.int32).sum(dtype=torch.int32))
         norm = float(torch.linalg.vector_norm(flat))
         if not norm < -_MASKED:
             values = values.masked_fill(values <= _MASKED, -1.0)
@@ -92,7 +93,7 @@ def folded(values: torch.Tensor, columns: int) -> torch.Tensor:
         return values
     weights = _weights(whole + 1, values)
     pieces = values[..., : whole * columns].unflatten(-1, (whole, columns))
-    total = weights[:whole] @ pieces
+    total: torch.Tensor = weights[:whole] @ pieces
     total[..., :rest] += weights[whole] * values[..., whole * columns :]
     return total
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from truestep.capture.results.alignment import reseed
 from truestep.capture.results.prints import as_floats, folded, leaves, plainly, to_numpy
 from truestep.capture.results.seen import DrawnBatch, LoaderSeen
 
@@ -22,17 +23,22 @@ _DISTINCT = 64  # samples, to see that what is not drawn is the same
 _BATCH = 16  # one draw may serve a whole batch, so it is the number of batches that counts
 _SECONDS, _FEWEST_BATCHES = 4.0, 24  # slow samples get this long, unless that would leave no power
 _COLUMNS = 61  # of a sample's sketch: a prime
+_OUTLINE, _SMALLEST_PICTURE = 4, 16  # cells along a side, each of several pixels
 _IN_ORDER = 4096  # indices of an epoch, which show how it is shuffled
 
 
-def probe(loader: DataLoader[Any], iterate: Callable[[Any], Iterator[Any]], seen: LoaderSeen) -> None:
-    """Draw from a copy of the loader. What cannot be drawn stays empty."""
+def probe(
+    loader: DataLoader[Any], iterate: Callable[[Any], Iterator[Any]], seen: LoaderSeen, side: str
+) -> None:
+    """Draw from a copy of the loader. What cannot be drawn stays empty. Each side has its own draws."""
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         return
     with contextlib.suppress(Exception):
         seen.length = len(loader)
     with contextlib.suppress(Exception):
+        reseed("order")
         seen.orders = [_order(loader), _order(loader)]
+        reseed(side)
         size, count = min(len(seen.orders[0][0]), _BATCH), len(loader.dataset)  # type: ignore[arg-type]
         distinct = np.random.Generator(np.random.PCG64(0)).permutation(count)[:_DISTINCT].tolist()
         twice = (distinct * _DISTINCT)[: _DISTINCT // size * size] * 2
@@ -65,7 +71,7 @@ def _with(loader: Any, batches: BatchSampler) -> Any:
 
 
 def described(batch: Any, samples: list[int]) -> DrawnBatch:
-    drawn = DrawnBatch(samples, {}, {}, set())
+    drawn = DrawnBatch(samples)
     for path, tensor in [*leaves(batch), *_texts(batch)]:
         with plainly(tensor.device):
             values = as_floats(tensor).float().nan_to_num(0.0, 0.0, 0.0)
@@ -76,6 +82,8 @@ def described(batch: Any, samples: list[int]) -> DrawnBatch:
                 sketch = np.pad(sketch, ((0, 0), (0, _COLUMNS - sketch.shape[1])))
                 repeats = len(samples) // len(rows)
                 drawn.sketches[path] = sketch.repeat(repeats, 0)
+                if rows.ndim > 3 and min(rows.shape[-2:]) >= _SMALLEST_PICTURE:
+                    drawn.outlines[path] = to_numpy(_outlines(rows)).repeat(repeats, 0)
                 drawn.traits[path] = to_numpy(traits_of(rows)).repeat(repeats, 0)
         if not tensor.is_floating_point() and tensor.dtype != torch.uint8:
             drawn.whole.add(path)
@@ -91,6 +99,14 @@ def traits_of(rows: torch.Tensor) -> torch.Tensor:
         has_steps = rows.ndim > -axis and rows.shape[axis] > 1
         traits.append(rows.diff(dim=axis).abs().flatten(1).mean(1) if has_steps else 0 * traits[1])
     return torch.stack(traits, 1)
+
+
+def _outlines(pictures: torch.Tensor) -> torch.Tensor:
+    """The middle of each, blurred and at one contrast. A flip shows there through warps and jitter."""
+    top, left = (length // 5 for length in pictures.shape[-2:])
+    middles = pictures[..., top:-top, left:-left].flatten(1, -3)[:, :3]
+    coarse = torch.nn.functional.adaptive_avg_pool2d(middles, _OUTLINE).flatten(2)
+    return torch.nn.functional.normalize((coarse - coarse.mean(2, keepdim=True)).flatten(1), eps=1e-4)
 
 
 def _texts(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:

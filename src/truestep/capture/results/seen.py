@@ -33,12 +33,13 @@ class Fingerprint:
 
 @dataclass
 class DrawnBatch:
-    """A batch, sample by sample. Both tables are by the path within the batch."""
+    """A batch, sample by sample. Its tables are by the path within the batch."""
 
     samples: list[int]  # their indices in the dataset, where those are known
-    sketches: dict[str, Array]
-    traits: dict[str, Array]  # see `samples.traits_of`
-    whole: set[str]  # the paths of whole numbers
+    sketches: dict[str, Array] = field(default_factory=dict)
+    outlines: dict[str, Array] = field(default_factory=dict)  # of pictures
+    traits: dict[str, Array] = field(default_factory=dict)  # see `samples.traits_of`
+    whole: set[str] = field(default_factory=set)  # the paths of whole numbers
     epoch: int = 0
 
 
@@ -60,6 +61,9 @@ class Seen:
     settings: dict[tuple[str, int], dict[str, tuple[float, ...]]] = field(default_factory=dict)
     updates: int = 0
     is_held: bool = False
-    draws: bool = False  # a global generator moved after the first step had begun
+    draws: bool = False  # its steps draw from a global generator
     grain: float = 0.0  # the spacing of the coarsest floats that it computed with
     doubt: str | None = None  # a clause: why nothing can be concluded from this run
+
+    def total(self, kind: Kind) -> int:
+        return sum(count for (each, _, _), count in self.counts.items() if each == kind)

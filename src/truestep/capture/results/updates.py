@@ -18,6 +18,7 @@ _MOST_OPTIMIZERS = 8  # with a schedule of their own: a script may make a new on
 _RESOLUTION = 4  # an update is known to this many of the weight's last digits, after a sketch's own rounding
 # A scaler that starts higher skips its first updates, and a run without one would be out of step with it.
 _LARGEST_SCALE = 256.0
+_KERNELS = ("fused", "foreach", "capturable", "differentiable")  # switches that leave the maths alone
 _SINGLE = torch.finfo(torch.float32).eps
 
 
@@ -126,12 +127,15 @@ class UpdateWatcher:
 
 
 def _settings(group: dict[str, Any]) -> dict[str, tuple[float, ...]]:
-    """The numbers among them. Switches such as `fused` say only how the step is taken."""
+    """The numbers and switches among them."""
     parts = {name: each if isinstance(each, tuple) else (each,) for name, each in group.items()}
     return {
         name: tuple(map(float, each))
         for name, each in parts.items()
-        if all(type(part) in (int, float) or (torch.is_tensor(part) and not part.ndim) for part in each)
+        if name not in _KERNELS
+        and all(
+            type(part) in (int, float, bool) or (torch.is_tensor(part) and not part.ndim) for part in each
+        )
     }
 
 

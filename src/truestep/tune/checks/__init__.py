@@ -4,7 +4,6 @@ import pickle
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from msgspec import structs
 
@@ -58,22 +57,20 @@ def verdict_on(edited: Observed, unedited: Observed, lower_precision: bool = Fal
     try:
         base = unedited.seen(plain)
     except RunFailed:  # it may insist on having learnt something
-        base = unedited.seen(plain := _changed(plain, holds=False))
+        base = unedited.seen(plain := structs.replace(plain, holds=False))
     if doubt := base.doubt or edited.seen(plain).doubt:
         return Verdict("unchecked", doubt)
     runs = _Runs(edited, unedited, plain, lower_precision)
     lent = drawn_anew(base, edited.seen(plain))
-    verdict = runs.verdict(may_nudge=not (lent or base.draws))
-    if verdict.passes or not (lent or base.draws or verdict.results == "unchecked"):
+    if (verdict := runs.verdict(may_nudge=False)).passes:
         return verdict
-    # Its batches are the same, and it is not far off: that is more likely to be rounding than other draws.
-    if not lent and runs.is_near() and (verdict := runs.verdict()).passes:
-        return verdict
-    if not (lent or base.draws) and not runs.is_left_to_chance():
-        return verdict
-    return _with_other_draws(
-        _Runs(edited, unedited, _changed(plain, aligned=True, lent=lent), lower_precision)
-    )
+    # Each further run is dear, so the likelier of two causes is tried first: more rounding, or other draws.
+    if not lent and (not base.draws or runs.is_near()):
+        verdict = runs.verdict()
+        if verdict.passes or not (base.draws or runs.is_left_to_chance()):
+            return verdict
+    aligned = structs.replace(plain, aligned=True, lent=lent)
+    return _with_other_draws(_Runs(edited, unedited, aligned, lower_precision))
 
 
 class _Runs:
@@ -81,7 +78,7 @@ class _Runs:
 
     def __init__(self, edited: Observed, unedited: Observed, manner: Watch, lower_precision: bool) -> None:
         self.base = unedited.seen(manner)
-        self._manner = _changed(manner, lender=unedited.folder_of(manner)) if manner.lent else manner
+        self._manner = structs.replace(manner, lender=unedited.folder_of(manner)) if manner.lent else manner
         self.edited, self._unedited = edited.seen(self._manner), unedited
         self._own = self._allowance = allowance_for(self.base.grain)
         if lower_precision:
@@ -111,7 +108,7 @@ class _Runs:
         return any(gap.size > self._allowance.gross for gap in gaps[:1])
 
     def _nudged(self) -> Seen:
-        return self._unedited.seen(_changed(self._manner, nudge=self._allowance.nudge))
+        return self._unedited.seen(structs.replace(self._manner, nudge=self._allowance.nudge))
 
     def _judged(self, allowance: Allowance, nudged: Seen | None = None) -> Verdict:
         return Judge(self.base, self.edited, allowance, nudged).verdict()
@@ -125,7 +122,3 @@ def _with_other_draws(runs: _Runs) -> Verdict:
     verdict = runs.verdict()
     is_same = verdict.results in ("identical", "rounding")
     return replace(verdict, results="same-distribution") if is_same else verdict
-
-
-def _changed(manner: Watch, **changes: Any) -> Watch:
-    return structs.replace(manner, **changes)

@@ -14,7 +14,8 @@ _ALARM = 5.0  # standard errors: among a thousand tests, chance gets there in on
 _QUANTILES = (0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97)  # where samples are counted; the ends show rare steps
 _SLACK = 0.005  # of a sample's range: other kernels may move a pixel by one level in 255
 _SAME_SAMPLE = 0.03  # of the spread between samples: what such levels come to
-_HAZE = 0.2  # noise, of that spread, under which such levels do not tell one side's draws from the other's
+# Noise, of that spread, under which such levels do not tell one side's draws from the other's.
+_HAZE, _OUTLINE_HAZE = 0.2, 0.4
 _NEIGHBOURS, _SHUFFLES = 3, 200  # as many as a draw has twins among a crop's places; enough for a spread
 _FEWEST = 8  # batches on each side, for a test to be made
 _TRAITS = ("size", "mean", "spread", *["roughness"] * 3, "variety between draws")
@@ -37,9 +38,12 @@ def _differences(base: LoaderSeen, edited: LoaderSeen) -> Iterator[str]:
         yield "the batches have other parts"
     for path in paths:
         yield from _in_fixed_part(base, edited, path)
-        yield from _in_traits(base.again, edited.again, path, "the same samples, drawn many times, differ")
-    if _neighbours_apart(base.again, edited.again, paths) > _ALARM:
-        yield "the same samples, drawn many times, come out in other ways, as when an augmentation is lost"
+        yield from _in_traits(base.again, edited.again, path, "samples that are drawn many times differ")
+    both = base.again + edited.again
+    sketches, outlines = [each.sketches for each in both], [each.outlines for each in both]
+    for points in (_points(sketches, _HAZE), _points(outlines, _OUTLINE_HAZE)):
+        if points is not None and _neighbours_apart(base.again, edited.again, points) > _ALARM:
+            yield "samples that are drawn many times come out otherwise, as when an augmentation is lost"
     # Workers that persist do not see what the script changes in its dataset between epochs.
     last = min(each.given[-1].epoch if each.given else 0 for each in (base, edited))
     for first in sorted({1, 2, last // 2 + 1, last}):
@@ -84,7 +88,7 @@ def _in_fixed_part(base: LoaderSeen, edited: LoaderSeen, path: str) -> Iterator[
     ours, theirs = (np.concatenate([batch.sketches[path] for batch in each.twice]) for each in (base, edited))
     if (
         _variety(base.again, path).any()
-        or not np.array_equal(*np.split(ours, 2))
+        or not np.array_equal(ours[: len(ours) // 2], ours[len(ours) // 2 :])
         or ours.shape != theirs.shape
     ):
         return
@@ -136,23 +140,26 @@ def _variety(batches: list[DrawnBatch], path: str) -> Array:
     return distances / np.sqrt(sizes)
 
 
-def _neighbours_apart(ours: list[DrawnBatch], theirs: list[DrawnBatch], paths: list[str]) -> float:
+def _points(tables: list[dict[str, Array]], haze: float) -> Array | None:
+    """A row for each draw, in which every part that varies counts alike."""
+    generator, parts = np.random.default_rng(0), []
+    for path in sorted(set.intersection(*map(set, tables))):
+        part = np.concatenate([table[path] for table in tables])
+        if spread := _spread(part):
+            parts.append(part / spread + generator.normal(0, haze / part.shape[1] ** 0.5, part.shape))
+    return np.concatenate(parts, 1) if parts else None
+
+
+def _neighbours_apart(ours: list[DrawnBatch], theirs: list[DrawnBatch], points: Array) -> float:
     """The standard errors by which a draw's nearest neighbours are too often from its own side."""
     batches, generator = ours + theirs, np.random.default_rng(0)
-    parts = [np.concatenate([batch.sketches[path] for batch in batches]) for path in paths]
-    if not (parts := [part / _spread(part) for part in parts if _spread(part)]):
-        return 0.0
-    points = (
-        np.concatenate(parts, 1)
-        + _HAZE
-        * generator.normal(size=(len(parts[0]), len(parts) * parts[0].shape[1]))
-        / parts[0].shape[1] ** 0.5
-    )
     samples, owners = _samples(batches)
+    # A batch may share its draws within itself, and with its counterpart on the other side.
+    turns = np.where(owners < len(ours), owners, owners - len(ours))
     nearest = np.empty((len(points), _NEIGHBOURS), int)
     for own in (np.flatnonzero(samples == sample) for sample in np.unique(samples)):
         distances = (points[own] ** 2).sum(1) - 2 * points[own] @ points[own].T
-        distances[owners[own, None] == owners[own]] = np.inf
+        distances[turns[own, None] == turns[own]] = np.inf
         nearest[own] = owners[own][np.argpartition(distances, _NEIGHBOURS, 1)[:, :_NEIGHBOURS]]
     is_ours = np.arange(len(batches)) < len(ours)
     sides = [is_ours, *(generator.permutation(is_ours) for _ in range(_SHUFFLES))]

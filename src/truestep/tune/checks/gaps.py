@@ -11,9 +11,8 @@ import numpy as np
 from truestep.capture.results.seen import END, Fingerprint, Look, Seen
 from truestep.tune.checks.outputs import Pair, paired_outputs
 
-# Of the largest gradient in an update. One that should be zero, as before a batch norm, holds only rounding.
-_NEGLIGIBLE = 1e-4
 _SAME_BATCH = 1e-5  # what batched arithmetic does to single precision
+_SINGLE = float(np.finfo(np.float32).eps)
 _READS_APART = 2  # two runs may be stopped on either side of a step's reads
 
 Series = tuple[str, str, str]
@@ -38,8 +37,8 @@ def series_of(look: Look) -> Series:
     return look.kind, look.name, look.path
 
 
-def gaps_between(base: Seen, other: Seen) -> list[Distance]:
-    """In the order of `base`."""
+def gaps_between(base: Seen, other: Seen, negligible: float = 0.0) -> list[Distance]:
+    """In the order of `base`. No gradient counts as less than `negligible` of its update's largest."""
     usual, largest = _usual_norms(base), _largest_gradients(base)
     gaps = []
     for look, ours, theirs, distance in (*_pairs(base, other), *paired_outputs(base, other)):
@@ -48,7 +47,7 @@ def gaps_between(base: Seen, other: Seen) -> list[Distance]:
                 Distance(look, ours.at, distance or 0.0, distance or 0.0, False, distance is not None)
             )
             continue
-        least = _NEGLIGIBLE * largest[look.update] if look.kind == "gradient" else 0.0
+        least = negligible * largest[look.update] if look.kind == "gradient" else 0.0
         gaps.append(_gap(look, ours, theirs, max(usual[series_of(look)], least)))
     return sorted(gaps, key=lambda gap: gap.at)
 
@@ -76,7 +75,7 @@ def _gap(look: Look, ours: Fingerprint, theirs: Fingerprint, usual: float) -> Di
     distance = float(np.linalg.norm(ours.sketch.astype(float) - theirs.sketch))
     # A count, or an index that was chosen, may be off by one through a near tie.
     blur = ours.blur if ours.is_float or look.kind not in ("read", "variable") else 1.0
-    is_exact = ours.digest == theirs.digest and distance <= ours.blur + norm * np.finfo(np.float32).eps
+    is_exact = ours.digest == theirs.digest and distance <= ours.blur + norm * _SINGLE
     distance = 0.0 if is_exact else max(distance - blur, 0.0)
     return Distance(
         look, ours.at, distance / max(norm, usual), distance / norm, is_exact, True, ours.is_float
@@ -85,8 +84,8 @@ def _gap(look: Look, ours: Fingerprint, theirs: Fingerprint, usual: float) -> Di
 
 def _pairs(base: Seen, other: Seen) -> Iterator[Pair]:
     changing = _changing_state(base) | _changing_state(other)
-    reads_alike = abs(total(base, "read") - total(other, "read")) <= _READS_APART
-    end_alike = base.updates == other.updates and _turns_at_end(base) == _turns_at_end(other)
+    reads_alike = abs(base.total("read") - other.total("read")) <= _READS_APART
+    end_alike = _end_alike(base, other)
     for look, ours in base.prints.items():
         theirs, turns = other.prints.get(look), (look.kind, look.name, look.update)
         if theirs is None or look.kind in ("input", "output") or (look.update == END and not end_alike):
@@ -101,18 +100,21 @@ def _pairs(base: Seen, other: Seen) -> Iterator[Pair]:
             yield Pair(look, ours, theirs)
 
 
-def total(seen: Seen, kind: str) -> int:
-    return sum(count for (each, _, _), count in seen.counts.items() if each == kind)
-
-
-def _turns_at_end(seen: Seen) -> int:
-    """Of batches, or else of calls: a compiled function hides its calls."""
-    calls = (
-        count
-        for (kind, _, update), count in seen.counts.items()
-        if (kind, update) == ("output", seen.updates)
-    )
-    return total(seen, "batch") or sum(calls)
+def _end_alike(base: Seen, other: Seen) -> bool:
+    """Whether both were stopped at one point."""
+    if base.updates != other.updates or base.total("batch") != other.total("batch"):
+        return False
+    calls = [
+        sum(
+            count
+            for (kind, _, update), count in each.counts.items()
+            if (kind, update) == ("output", each.updates)
+        )
+        for each in (base, other)
+    ]
+    return (
+        bool(base.total("batch")) or calls[0] == calls[1] or not all(calls)
+    )  # a compiled function hides its calls
 
 
 def _changing_state(seen: Seen) -> set[str]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import median
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +41,7 @@ def _groups(seen: Seen) -> dict[Look, Calls]:
 
 def _pairs(base: Seen, other: Seen, group: Look, ours: Calls, theirs: Calls) -> Iterator[Pair]:
     counts = [each.counts["output", group.name, group.update] for each in (base, other)]
-    is_trained = _is_part_of_a_step(base, group)
+    is_trained = group.update < base.updates and counts[0] <= calls_in_a_step(base, group.name)
     turns = sorted(ours.keys() & theirs.keys())
     in_step = counts[0] == counts[1] or (min(counts) > _LONG and max(counts) - min(counts) == 1)
     if in_step and all(ours[turn].shape == theirs[turn].shape for turn in turns):
@@ -59,12 +59,11 @@ def _pairs(base: Seen, other: Seen, group: Look, ours: Calls, theirs: Calls) -> 
         yield Pair(group._replace(turn=last), ours[min(ours)], None, _rows_apart(ours, theirs))
 
 
-def _is_part_of_a_step(seen: Seen, group: Look) -> bool:
-    """Whether the model was called no more often than before other updates, so that it was not evaluated."""
-    if group.update >= seen.updates:
-        return False
-    usual = median(seen.counts["output", group.name, update] for update in range(min(seen.updates, DENSE)))
-    return seen.counts["output", group.name, group.update] <= usual
+def calls_in_a_step(seen: Seen, model: str) -> int:
+    """How often it is usually called between two updates. Calls beyond those evaluate it."""
+    return median_low(
+        [seen.counts["output", model, update] for update in range(min(seen.updates, DENSE))] or [0]
+    )
 
 
 def _same_input(base: Seen, other: Seen, output: Look) -> bool:

@@ -15,6 +15,7 @@ class Allowance:
     value: float  # in an output or a loss
     state: float  # in a buffer, or in an average of the weights, which moves little
     gradient: float  # usually. Now and then a ReLU flips, or a pool takes another element.
+    negligible: float  # of the largest gradient: one that should be zero, as before a batch norm, is noise
     nudge: float
     margin: float  # over what the nudge did
 
@@ -31,10 +32,10 @@ class Allowance:
 
 # Each is some hundred times what other kernels do to a small model, in double and single precision, and some
 # five times in the two halves. The nudge is several times the rounding, so that it is the first to flip.
-DOUBLE = Allowance(2**-52, value=1e-10, state=1e-10, gradient=1e-8, nudge=1e-14, margin=10)
-SINGLE = Allowance(2**-23, value=1e-4, state=2e-5, gradient=3e-3, nudge=1e-6, margin=10)
-HALF = Allowance(2**-10, value=5e-3, state=5e-3, gradient=0.05, nudge=1e-3, margin=4)
-BFLOAT = Allowance(2**-7, value=0.03, state=0.03, gradient=0.15, nudge=6e-3, margin=4)
+DOUBLE = Allowance(2**-52, value=1e-10, state=1e-10, gradient=1e-8, negligible=1e-4, nudge=1e-14, margin=10)
+SINGLE = Allowance(2**-23, value=1e-4, state=2e-5, gradient=3e-3, negligible=1e-3, nudge=1e-6, margin=10)
+HALF = Allowance(2**-10, value=5e-3, state=5e-3, gradient=0.05, negligible=0.03, nudge=1e-3, margin=4)
+BFLOAT = Allowance(2**-7, value=0.03, state=0.03, gradient=0.15, negligible=0.1, nudge=6e-3, margin=4)
 
 
 def allowance_for(grain: float) -> Allowance:
