@@ -8,6 +8,8 @@ from truestep.loader.sources.originals import is_original
 
 _CONTAINER = "Compose"
 _LIBRARIES = {"torchvision.transforms.": "", "timm.data.": "timm."}
+# truestep watches calls of modules as it checks an edit's results, and must then see the same fast path.
+_AUTHORS = ("torch", "torchvision", "timm", "truestep")
 _METHODS = "__call__", "forward", "get_params", "make_params", "_get_params", "transform", "_transform"
 
 
@@ -56,10 +58,7 @@ def apply_steps(steps: list[Any], value: Any) -> Any:
 
 def _patched(cls: type) -> bool:
     methods = (getattr(cls, name) for name in _METHODS if any(name in vars(base) for base in cls.__mro__))
-    return not all(
-        any(is_original(method, library) for library in ("torch", "torchvision", "timm"))
-        for method in methods
-    )
+    return not all(any(is_original(method, author) for author in _AUTHORS) for method in methods)
 
 
 def _customised(step: Any) -> bool:
