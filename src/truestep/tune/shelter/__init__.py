@@ -94,6 +94,7 @@ class Shelter:
                 [os.fspath(each) for each in command],
                 variables(self.scratch, private, self._way in MIRRORED, environment),
                 _stand_ins(sources, private),
+                sys.argv[1:],
                 os.getcwd(),
                 str(self.scratch),
                 str(private),
@@ -125,7 +126,7 @@ def _start(module: str, *arguments: str, **streams: Any) -> "subprocess.Popen[by
     """In a session of its own, which no signal to our process group reaches."""
     here = os.path.dirname(__file__)
     code = f"import sys; sys.path.append({here!r}); from inside.{module} import main; main()"
-    command = [sys.executable, "-I", "-S", "-B", "-c", code, *arguments]
+    command = [sys.executable, "-I", "-S", *["-B"] * sys.dont_write_bytecode, "-c", code, *arguments]
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **streams)
 
 

@@ -2,10 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from truestep.errors import InputError
+from truestep.tune.shelter.inside.footholds import footholds, is_foreign
 from truestep.tune.shelter.inside.plan import LANDLOCK, OVERLAY, USER_OVERLAY
 from truestep.tune.shelter.inside.system import is_within, mount_points
 
@@ -29,21 +30,23 @@ if may_write and not os.access(".", os.W_OK): sys.exit("this folder cannot be ov
 """
 
 
-def in_order() -> list[str]:
+def in_order() -> Iterator[str]:
     """The ways worth a try, the one under which most programs run first."""
-    if sys.platform != "linux":
-        return []
-    return [OVERLAY, LANDLOCK, USER_OVERLAY] if _hinders_users() else [OVERLAY, USER_OVERLAY, LANDLOCK]
+    if sys.platform == "linux":
+        yield OVERLAY
+        yield from (LANDLOCK, USER_OVERLAY) if _hinders_users() else (USER_OVERLAY, LANDLOCK)
 
 
 def _hinders_users() -> bool:
     """A user's overlay cannot change what has another owner or group, hold a mount, or let one arrive."""
-    status, folder = os.stat("."), os.getcwd()
-    return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()) or any(
-        (point != folder and is_within(point, folder))
-        or (kind == "autofs" and not point.startswith(("/proc", "/boot", "/efi")))
-        for point, kind in mount_points().items()
-    )
+    folder, groups = os.getcwd(), set(os.getgroups()) - {os.getegid()}
+    for point, kind in mount_points().items():
+        if (point != folder and is_within(point, folder)) or (
+            kind == "autofs" and not point.startswith(("/proc", "/boot", "/efi"))
+        ):
+            return True
+    writable = (each for each in footholds(folder, sys.argv[1:]) if os.access(each, os.W_OK))
+    return is_foreign(folder) or any(os.stat(each).st_gid in groups for each in writable)
 
 
 def flaw(way: str, run: Run, home: Path) -> str | None:

@@ -5,10 +5,10 @@ of another owner or group, such as /data/users on the way to /data/users/me. It 
 """
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
-from .plan import Confinement
 from .system import mount_points
 
 _SYSTEMS = (
@@ -27,17 +27,16 @@ _SYSTEMS = (
 _MOST_ENTRIES, _MOST_FOLDERS = 100, 200  # looked at in a folder, and looked into: together about 10 ms
 
 
-def footholds(plan: Confinement) -> set[str]:
-    """Those on the way to any path that the program is given, or to a writable folder near a mount point."""
-    words = [*plan.command, *plan.environment.values()]
+def footholds(folder: str, words: Iterable[str]) -> set[str]:
+    """Those on the way to `folder` or its entries, a path in `words`, or a writable folder near a mount."""
     named = [part for word in words for part in word.split("=") if "/" in part]
-    beside = [entry.path for entry in _entries(plan.folder) if entry.is_symlink()]
+    beside = [entry.path for entry in _entries(folder)]
     found = set()
-    for path in map(os.path.realpath, {plan.folder, *plan.sources, *named, *beside, *_writable()}):
-        chain = []
+    for path in map(os.path.realpath, {folder, *named, *beside, *_writable()}):
+        chain: list[str] = []
         while path != "/":
             with suppress(OSError):
-                if os.path.isdir(path) and (chain or _is_foreign(os.stat(path))):
+                if os.path.isdir(path) and (chain or is_foreign(path)):
                     chain.append(path)
             path = os.path.dirname(path)
         found.update(chain)
@@ -61,5 +60,6 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
     return []
 
 
-def _is_foreign(status: os.stat_result) -> bool:
+def is_foreign(path: str) -> bool:
+    status = os.stat(path)
     return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())

@@ -17,7 +17,8 @@ _MOST_COPIED = 1 << 20  # bytes: a larger file beside a mount point is read-only
 
 def enter(plan: Confinement) -> None:
     unprivileged = plan.way == USER_OVERLAY
-    folders = footholds(plan) if unprivileged else set()
+    words = [*plan.command, *plan.named, *plan.sources, *plan.environment.values()]
+    folders = footholds(plan.folder, words) if unprivileged else set()
     _unshare(unprivileged)
     view = _View(plan.private, unprivileged, folders)
     view.show("/")

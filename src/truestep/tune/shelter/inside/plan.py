@@ -12,6 +12,7 @@ class Confinement(NamedTuple):
     command: list[str]
     environment: dict[str, str]
     sources: dict[str, str]  # a real path, and the file in `private` that stands in for it
+    named: list[str]  # the caller's arguments, among which may be folders that the program writes to
     folder: str  # in which the program starts
     scratch: str
     private: str  # the run's own folder, which goes when it ends
