@@ -1,5 +1,6 @@
 """What a sheltered program sees, and that the user's files stay as they were."""
 
+import os
 import py_compile
 import shutil
 import socket
@@ -270,6 +271,19 @@ with Shelter() as shelter:
     )
     assert said == "old new c new edited / c\n"
     assert state(project) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="only root can give folders away")
+def test_folders_of_other_owners_and_groups(project, monkeypatch):
+    other = project.parent / "elsewhere"
+    for folder in (project.parent, other):
+        os.chown(folder, 4242, 4242)
+    with sheltered(USER_OVERLAY) as shelter:
+        line = 'echo new >> old.txt; echo new > "$0"; cat old.txt "$0"'
+        assert output_of(shelter, ["sh", "-c", line], other / "new.txt") == "old\nnew\nnew\n"
+    os.chown(project / "out", 0, 4343)
+    monkeypatch.setattr(os, "getgroups", lambda: [4343])
+    assert list(ways.in_order()) == [OVERLAY, LANDLOCK, USER_OVERLAY]
 
 
 def test_a_way_that_does_not_protect_is_found_out(monkeypatch, project):

@@ -45,7 +45,8 @@ def footholds(folder: str, words: Iterable[str]) -> set[str]:
 
 def _writable() -> list[str]:
     kinds = mount_points()
-    found, queue = [], [each for each in kinds if kinds[each] != "autofs" and not each.startswith(_SYSTEMS)]
+    found: list[str] = []
+    queue = [each for each in kinds if kinds[each] != "autofs" and not each.startswith(_SYSTEMS)]
     for folder in islice(queue, _MOST_FOLDERS):
         for entry in _entries(folder):
             if entry.path in kinds or entry.path in _SYSTEMS or not entry.is_dir(follow_symlinks=False):

@@ -54,7 +54,12 @@ class Libraries:
         loader: Any = spec and spec.loader
         if getattr(loader, "name", None) == name:  # so it loads no other module
             run = loader.exec_module
-            loader.exec_module = lambda module: (run(module), self._mend(name, sys.modules.get(name, module)))
+
+            def exec_module(module: ModuleType) -> None:
+                run(module)
+                self._mend(name, sys.modules.get(name) or module)
+
+            loader.exec_module = exec_module
         return spec
 
     def _mend(self, name: str, module: ModuleType) -> None:
@@ -62,10 +67,10 @@ class Libraries:
             _wrap(module, "Popen.__init__", self._popen)
         elif name == "shutil":  # an open folder's real path does not say where the program has moved it
             vars(module).update(_use_fd_functions=False, _rmtree_impl=getattr(module, "_rmtree_unsafe", None))
-        for function, *row in _NATIVE[name]:
-            _wrap(module, function, functools.partial(self._native, *row))
+        for function, at, key, need in _NATIVE[name]:
+            _wrap(module, function, functools.partial(self._native, at, key, need))
 
-    def _native(self, at: Any, key: Any, need: Any, args: list[Any], options: dict[str, Any]) -> None:
+    def _native(self, at: int, key: str, need: int | None, args: list[Any], options: dict[str, Any]) -> None:
         if need is None:
             mode = args[at + 1] if len(args) > at + 1 else options.get("mode")
             need = READ if mode in (None, "r", "rb") else EMPTY if mode in ("w", "wb") else CONTENT

@@ -64,8 +64,8 @@ def _become(plan: Confinement, complain: int) -> NoReturn:
         command = _enter_mirror(plan) if plan.way in MIRRORED else _enter_overlay(plan)
         if sys.platform == "linux":
             call("prctl", _SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-        for each in (plan.output, plan.lifeline):
-            os.close(each)
+        os.close(plan.output)
+        os.close(plan.lifeline)
         try:
             os.execvpe(command[0], command, plan.environment)
         except OSError as error:
