@@ -21,7 +21,7 @@ _NATIVE: dict[str, list[tuple[str, int, str, int | None]]] = {
     "h5py._hl.files": [("File.__init__", 1, "name", None)],
     "sqlite3.dbapi2": [("connect", 0, "database", CONTENT)],
     "cv2": [("imwrite", 0, "filename", EMPTY), ("imread", 0, "filename", READ)],
-    "pyarrow": [("memory_map", 0, "path", None)],
+    "pyarrow": [("memory_map", 0, "path", None), ("OSFile", 0, "path", None)],
     "pyarrow.parquet.core": [
         ("ParquetWriter.__init__", 1, "where", EMPTY),
         ("read_table", 0, "source", READ),
