@@ -98,7 +98,7 @@ def test_lower_precision_has_its_own_allowance(checked):
 
 
 def test_runs_that_are_stopped_are_compared_as_far_as_they_went(checked):
-    verdict, _ = checked("convnet", "fused", stop=Stop(LoopName("convnet.py", "<module>", "train"), 9))
+    verdict, _ = checked("convnet", "fused+loader", stop=Stop(LoopName("convnet.py", "<module>", "train"), 9))
     assert (verdict.results, verdict.steps) == ("rounding", 9)
 
 

@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+import truestep
+
 EDIT = os.environ["EDIT"].split("+")
 dtype = torch.float64 if "double" in EDIT and "single" not in EDIT else torch.float32
 
@@ -19,7 +21,7 @@ def block(inputs, outputs):
 
 def loader(count, size, shuffle):
     data = TensorDataset(torch.randn(count, 3, 8, 8), torch.randint(10, (count,)))
-    return DataLoader(data, size, shuffle)
+    return (truestep.Loader if "loader" in EDIT else DataLoader)(data, size, shuffle)
 
 
 rate = 0.25 if "dropout" in EDIT and "no-dropout" not in EDIT else 0.0

@@ -30,10 +30,9 @@ class BatchWatcher:
         self._datasets: dict[int, list[object]] = defaultdict(list)
         self._epochs = Counter[str]()
         self._lending = _Lending(watch)
-        self._watch_loaders(DataLoader)
-        patches.after_import({"truestep.loader": lambda module: self._watch_loaders(module.Loader)})
+        self.watch_loaders(DataLoader)
 
-    def _watch_loaders(self, kind: Any) -> None:
+    def watch_loaders(self, kind: Any) -> None:
         plain, notes, fetch = kind.__iter__, self._notes, self._fetch
 
         class Batches:

@@ -34,7 +34,7 @@ class CallWatcher:
         self._notes, self._weights, self._begin = notes, weights, begin
         self._names = WeakIdKeyDictionary()
         self._inside = self._looking = False
-        self._thread: int | None = None  # the order of calls on several threads is a matter of chance
+        self._thread: int | None = None  # the first to call a model: the order of several is left to chance
         self._sites = Counter[object]()  # between how many updates each has been met
         self._update = 0
         # Since that update: the sites that were met, and the turn at which looking at each name began.
@@ -65,6 +65,7 @@ class CallWatcher:
         if self._inside or not self._is_the_scripts() or not (name := self._name_of(module)):
             return False, None
         self._begin()
+        self._thread = threading.get_ident()
         look = self._look("output", name, (module.training, id(caller.f_code), caller.f_lasti))
         self._inside, self._looking = True, look is not None
         if look:
@@ -87,8 +88,7 @@ class CallWatcher:
             return False
         if torch._C._functorch.peek_interpreter_stack() is not None:  # as in `vmap`, where no tensor is plain
             return False
-        self._thread = self._thread or threading.get_ident()
-        return self._thread == threading.get_ident()
+        return self._thread in (None, threading.get_ident())
 
     def _name_of(self, module: torch.nn.Module) -> str:
         """By the shapes of its weights, which a wrapper shares. Empty if it has none."""
@@ -129,6 +129,8 @@ class CallWatcher:
 
     def _read(self, tensor: torch.Tensor, caller: FrameType) -> None:
         if self._inside or module_of(caller).startswith(_LIBRARIES) or not self._is_the_scripts():
+            return
+        if not self._thread and threading.current_thread() is not threading.main_thread():
             return
         if look := self._look("read", "", (id(caller.f_code), caller.f_lasti)):
             self._notes.note_frames()

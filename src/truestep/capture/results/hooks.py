@@ -34,5 +34,10 @@ def observe(watch: Watch, patches: Patches) -> Callable[[], None]:
             observer.finish()
         Path(watch.folder, SEEN).write_bytes(pickle.dumps(seen))
 
-    patches.after_import({"torch": begin})
+    def watch_loader(module: Any) -> None:
+        for observer in observers:
+            observer.batches.watch_loaders(module.Loader)
+
+    # Of those that wait for one import, the first to ask acts first.
+    patches.after_import({"torch": begin, "truestep.loader": watch_loader})
     return save

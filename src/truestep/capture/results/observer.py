@@ -27,7 +27,7 @@ class Observer:
         self._next_state = 1
         if watch.aligned:
             align(patches)
-        BatchWatcher(patches, self._notes, watch, self._fetching)
+        self.batches = BatchWatcher(patches, self._notes, watch, self._fetching)
         CallWatcher(patches, self._notes, self._weights, self._begin)
         UpdateWatcher(patches, self._notes, self._weights, watch.holds, self._updated)
 
