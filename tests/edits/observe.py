@@ -76,6 +76,7 @@ def leave(module, inputs, output):
     depth -= 1
     if not depth and next(module.parameters(), None) is not None:
         models[id(module)] = module
+        output = output[0] if isinstance(output, tuple) else output  # as a recurrent layer gives
         rows = [each.detach().reshape(len(each), -1).double().cpu() for each in (inputs[0], output)]
         form = [(tuple(each.shape), each.dtype) for each in (inputs[0], output)]
         calls.append(

@@ -20,13 +20,18 @@ EXPECTED = {
     "anomaly_mode": "anomaly-mode",
     "augmentation": "per-sample-transform",
     "between_epochs": "periodic-stall",
+    "broadcast_distances": "unfused-operators",
     "growing_cat": "slowing-down",
     "large_kernel": "large-kernel-conv",
+    "last_position": "dropped-work",
     "list_of_arrays": "slow-conversion",
+    "loop_over_samples": "small-tensor-loop",
+    "matrix_by_vectors": "slow-operator",
     "moved_wait": "large-kernel-conv",
     "needless_workers": "worker-count",
     "own_dataset": "per-sample-loading",
     "own_transforms": "per-sample-transform",
+    "reloaded_file": "oversized-input",
     "restarted_workers": "worker-restart",
     "starved_gpu": "per-sample-transform",
     "table_loader": "per-sample-loading",
@@ -77,7 +82,9 @@ def test_each_edit_runs_and_keeps_the_results_that_it_promises(tmp_path, path):
     before = findings and results(tmp_path / "unedited", path)
     for number, finding in enumerate(findings):
         after = results(tmp_path / f"{number}-{finding['id']}", path, finding["edits"])
-        if not finding["changes_results"]:
+        if finding["id"] == "dropped-work":  # a layer is given fewer rows
+            torch.testing.assert_close(after["weights"], before["weights"])
+        elif not finding["changes_results"]:
             assert_same(before, after)
 
 

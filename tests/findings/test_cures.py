@@ -153,3 +153,38 @@ def test_collections_stay_but_pass_over_what_is_older_than_the_loop(saved):
     )
     *during, after = variables_of(source)["frozen"]
     assert all(during) and not after
+
+
+def test_rows_that_a_collate_function_fills_in_are_still_seen_to_be_masked(saved):
+    body = """
+    def collate(rows):
+        ids = torch.zeros(len(rows), 128, dtype=torch.long)
+        for row, tokens in zip(ids, rows):
+            row[: len(tokens)] = tokens
+        return ids
+    words, layer = nn.Embedding(50, 128), nn.Linear(128, 512)
+    texts = [torch.randint(1, 50, (int(length),)) for length in torch.randint(5, 30, (240,))]
+    for ids in torch.utils.data.DataLoader(texts, 8, collate_fn=collate):
+        (layer(words(ids)) * (ids != 0)[..., None]).sum(1).square().mean().backward()
+    """
+    assert not only(saved(body, START).report, "padding").changes_results
+
+
+@pytest.mark.parametrize("storing", ["pass", "self.penalty = x.abs().mean()"])
+def test_a_function_with_other_callers_loses_its_graph_only_if_its_model_stores_none(saved, storing):
+    body = f"""
+    class Net(nn.Sequential):
+        def forward(self, x):
+            x = super().forward(x)
+            {storing}
+            return x
+    model = Net(*(nn.Linear(8, 8) for _ in range(20)))
+    def count(rows):
+        for x in rows:
+            best = model(x).argmax().item()
+    for x in torch.randn(12, 4, 8):
+        model(x).sum().backward()
+    count(torch.randn(400, 4, 8))
+    count([])
+    """
+    assert bool(only(saved(body, START).report, "grad-in-evaluation").fix.edits) == (storing == "pass")

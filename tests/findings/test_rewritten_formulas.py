@@ -7,6 +7,7 @@ import torch
 
 from tests.findings.harm import tried, variables_of
 from truestep.analysis.code.same_input import is_always_given_the_same
+from truestep.findings.fixes.caching import _switched_on
 from truestep.findings.fixes.cleaning import never_emptying
 from truestep.findings.fixes.fewer_rows import picked_first, with_targets_only
 from truestep.findings.fixes.keeping import as_a_ring, read_once
@@ -135,6 +136,12 @@ def test_a_result_is_remembered_only_until_it_or_its_input_changes(change):
     if fix:
         program.assert_same(fix)
         assert tried(program.text, fix).count("remembered(work, x)") == 1
+
+
+def test_a_models_cache_is_switched_on_only_for_a_loop_that_hands_it_on():
+    call = "out = model(fed, past_key_values=past, use_cache=False)\n"
+    assert _switched_on(Program(call).at("use_cache")) is None
+    assert "use_cache=True" in _switched_on(Program(call + "past = out.past_key_values").at("use_cache")).code
 
 
 def test_a_tensor_is_taken_apart_before_its_loop_unless_the_loop_changes_it():

@@ -16,6 +16,7 @@ from truestep.source import (
     calls_in,
     names_in,
     own_nodes,
+    walk,
 )
 
 _DIFFERENTIATING = ("backward", "manual_backward", "grad")
@@ -75,6 +76,15 @@ def never_differentiates(loop: LoopProfile) -> bool:
 def is_cut_off(line: SourceLine) -> bool:
     """Whether its statement itself takes all that it works out off the graph."""
     return bool(line.statement and not _may_have_graph(line.statement, None))
+
+
+def may_store_results(loop: LoopProfile, line: SourceLine) -> bool:
+    """Whether a function that was called from a line sets an attribute or appends, as for a later loss."""
+    stacks = {each.site.stack for each in loop.flow.actions} if loop.flow else ()
+    ways = (way for way in map(loop.source_lines, stacks) if line in way)
+    inner = {each.function for way in ways for each in way[way.index(line) + 1 :]}
+    attributes = (node for function in inner for node in walk(function) if isinstance(node, ast.Attribute))
+    return any(isinstance(each.ctx, ast.Store) or each.attr == "append" for each in attributes)
 
 
 def may_reach_backward(line: SourceLine) -> bool:

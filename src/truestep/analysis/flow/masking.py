@@ -23,7 +23,8 @@ class Masking:
         self._inputs = set(lengths.inputs)  # with all that is made of them and of no weight
         self._masks = {content for content, is_mask in lengths.inputs.items() if is_mask}
         self._masked: set[Content] = set()  # they have met a mask since their last layer
-        self.holds = not lengths.stepped and all(map(self._add, lengths.given))
+        # A collate function that fills the rows in one by one is no loop over the positions.
+        self.holds = all(each.in_fetch for each in lengths.stepped) and all(map(self._add, lengths.given))
 
     def _add(self, action: Action) -> bool:
         contents = {each.content for each, _ in self._lengths.given[action]}

@@ -1,10 +1,10 @@
 """Keeping what a model has worked out for the earlier positions of a sequence, or in an earlier epoch."""
 
 from truestep.analysis.profile import LoopProfile
-from truestep.findings.fixes.editing import fix, sketch
+from truestep.findings.fixes.editing import fix, or_trial, sketch
 from truestep.findings.fixes.rewriting import Rewrite, with_arguments
 from truestep.findings.model import Fix
-from truestep.source import called, calls_in
+from truestep.source import SourceLine, called, calls_in, last_name, walk
 from truestep.trace.saved.facts import GENERATES
 from truestep.trace.timeline import Frame
 
@@ -21,14 +21,22 @@ def cached_prefix(loop: LoopProfile, frame: Frame | None, recurrent: bool, looks
     if recurrent:
         return sketch(advice, "output, state = rnn(newest, state)")
     if any(function.name.startswith("transformers.") for function in loop.library_functions):
-        return sketch(
-            advice, "out = model(newest, past_key_values=cache, use_cache=True)\ncache = out.past_key_values"
-        )
+        code = "out = model(newest, past_key_values=cache, use_cache=True)\ncache = out.past_key_values"
+        return or_trial(sketch(advice, code), _switched_on(line))
     return sketch(
         advice,
         "k, v = torch.cat([kept_k, k], dim=-2), torch.cat([kept_v, v], dim=-2)  # in each attention layer",
         at=line,
     )
+
+
+def _switched_on(line: SourceLine) -> Fix | None:
+    """For a loop that would hand the cache on, if the model gave one."""
+    keywords = [each for call in calls_in(line.statement) for each in call.keywords]
+    switch = next((each.value for each in keywords if each.arg == "use_cache"), None)
+    if not switch or all(last_name(each) != "past_key_values" for each in walk(line.scope)):
+        return None
+    return fix("", Rewrite(line).replace(switch, "True").insert())
 
 
 def _with_cache(loop: LoopProfile, advice: str) -> Fix | None:

@@ -119,7 +119,8 @@ def _once(loop: LoopProfile, line: SourceLine, name: str, value: ast.expr, moved
     for block in reversed(blocks):
         heading = Rewrite(block).insert().code
         if isinstance(branch := block.innermost, ast.If):
-            heading = f"if {ast.unparse(branch.test if conditions[branch] else ast.UnaryOp(ast.Not(), branch.test))}"
+            test = branch.test if conditions[branch] else ast.UnaryOp(ast.Not(), branch.test)
+            heading = f"if {ast.unparse(test)}"
         code = f"{heading}:\n{indented(line, code)}"
     return code
 

@@ -8,6 +8,7 @@ from truestep.analysis.code.gradients import (
     every_backward_ran,
     is_cut_off,
     may_reach_backward,
+    may_store_results,
     never_differentiates,
 )
 from truestep.analysis.code.reach import is_shared
@@ -48,7 +49,7 @@ def evaluate_without_graph(loop: LoopProfile, frame: Frame | None) -> Fix:
 def run_without_graph(loop: LoopProfile, frames: Iterable[Frame]) -> Fix:
     lines = [loop.source.at(each) for each in frames]
     inserts = _under_no_grad(loop, frames)
-    is_seen = every_backward_ran(loop) or all(map(is_cut_off, lines))
+    is_seen = every_backward_ran(loop) or all(is_cut_off(e) and not may_store_results(loop, e) for e in lines)
     if inserts and is_seen and not any(map(may_reach_backward, lines)):
         return fix("Turn gradients off for it.", *inserts)
     advice = "Turn gradients off for it, unless a step that was not recorded differentiates its result."
@@ -59,7 +60,8 @@ def run_without_graph(loop: LoopProfile, frames: Iterable[Frame]) -> Fix:
 def _under_no_grad(loop: LoopProfile, frames: Iterable[Frame | None]) -> list[Insert]:
     """Empty if another caller may need the graph of any."""
     lines = list(map(loop.source.at, frames))
-    is_needed = any(is_shared(loop, each) and may_reach_backward(each) for each in lines)
+    shared = (each for each in lines if is_shared(loop, each))
+    is_needed = any(may_reach_backward(each) or may_store_results(loop, each) for each in shared)
     return [] if is_needed and not never_differentiates(loop) else _under(_OFF, lines)
 
 
