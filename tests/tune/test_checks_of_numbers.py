@@ -5,6 +5,9 @@ import torch
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset
 
+from truestep.capture.hooks.patches import Patches
+from truestep.capture.results.hooks import observe
+from truestep.capture.results.plan import Watch
 from truestep.capture.results.prints import fingerprint, leaves
 from truestep.capture.results.samples import described, probe
 from truestep.capture.results.seen import LoaderSeen, Look, Seen
@@ -37,6 +40,19 @@ def test_a_mask_does_not_drown_the_scores():
 def test_tensors_are_found_in_any_nesting():
     output = {"a": (torch.ones(1), None), "b": torch.distributions.Normal(torch.ones(1), 1.0)}
     assert [path for path, _ in leaves(output)] == [".a.0", ".b.loc", ".b.scale"]
+
+
+def test_weights_are_held_only_while_they_are_observed(tmp_path):
+    weight, patches = torch.ones(3, requires_grad=True), Patches()
+    weight.grad, optimizer = torch.ones(3), torch.optim.SGD([weight], 0.5)
+    try:
+        observe(Watch(folder=str(tmp_path)), patches)
+        optimizer.step()
+    finally:
+        patches.remove()
+    held = weight.detach().clone()
+    optimizer.step()
+    assert (held - 1).abs().max() < 0.1 and torch.equal(weight, held - 0.5)
 
 
 def evaluated(*outputs):

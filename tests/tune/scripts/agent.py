@@ -24,7 +24,7 @@ class Policy(nn.Module):
     def forward(self, states):
         with torch.autocast("cpu", enabled="autocast" in EDIT):
             scores = self.layers(states)
-        return torch.distributions.Categorical(logits=scores.float(), validate_args="unchecked" not in EDIT)
+        return torch.distributions.Categorical(logits=scores.float())
 
 
 policy = Policy()

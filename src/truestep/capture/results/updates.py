@@ -36,6 +36,8 @@ class UpdateWatcher:
         patches.wrap(torch.optim.Optimizer, "add_param_group", self._on_optimizer)
         patches.wrap(torch.amp.GradScaler, "scale", self._on_scale)
         patches.wrap(torch.autograd, "backward", self._on_backward)
+        for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
+            patches.patch(optimizers, name, getattr(optimizers, name).copy())  # ours go with the patches
         optimizers.register_optimizer_step_pre_hook(_in_python(self._before_step))
         optimizers.register_optimizer_step_post_hook(_in_python(self._after_step))
 
