@@ -118,13 +118,15 @@ def test_the_hugging_face_trainer_runs_with_each_edit(tmp_path):
     recorded = record(tmp_path, HUGGING_FACE)
     (loop,) = recorded.report.loops
     assert trainers.trainer_of(loop) == "transformers"
+    assert loop.record.loaders[0].facts.reads is not None  # so workers may be tried
     with_worker = set_training_arguments(loop, "", {WORKERS: "1"})
     assert trainer_with(recorded, with_worker).get_train_dataloader().num_workers == 1
-    assert not trainer_with(recorded, trainers._without_filter(loop).fix).args.logging_nan_inf_filter
+    unhindered = trainer_with(recorded, trainers._without_filter(loop).fix)
+    assert unhindered.accelerator.non_blocking and not unhindered.args.logging_nan_inf_filter
     assert trainer_with(recorded, trainers._fused(loop)).optimizer.param_groups[0]["fused"]
     assert trainer_with(recorded, trainers._in_half(loop)).accelerator.mixed_precision == "bf16"
     assert trainer_with(recorded, trainers._in_tf32(loop)).args.tf32 is None  # without a GPU
-    assert trainer_with(recorded, pin_and_release(loop, (), True)).accelerator.non_blocking
+    assert "non_blocking" in pin_and_release(loop, (), True).edits[0].code
     compiled = trainer_with(recorded, trainers._compiled(loop)).args
     assert compiled.torch_compile_backend and compiled.tf32 is False
 

@@ -70,7 +70,7 @@ def test_a_slow_dataset_line_is_found_and_the_losses_are_the_same(tmp_path, work
     assert (loop.verdict, loop.sites[0].where) == ("input", run.script.where("slow"))
     assert run.variables["losses"] == plainly(run)["losses"]
     (more_workers,) = (finding for finding in run.report.findings if finding.id == "worker-count")
-    assert "dataloader_num_workers=" in more_workers.fix.text
+    assert more_workers.fix.edits and "dataloader_num_workers" in more_workers.fix.code
 
 
 @pytest.mark.retry("modules are ranked by their real times")

@@ -36,11 +36,15 @@ def test_a_changed_or_new_script_is_refused_with_the_command_that_records_it(own
         saved(LOOP)
 
 
-def facts_of(folder):
+def facts_of(folder, among=None):
     """What does not depend on the clock or the machine, of the first loop and its first loader."""
     loop = json.loads((folder / "run.json").read_text(encoding="utf-8"))["loops"][0]
     names = ("loader", "dataset", "batch_size", "batches", "workers", "persistent", "pin_memory", "facts")
     loaders = [{name: loader[name] for name in names} for loader in loop["feeds"][:1]]
+    for facts in filter(None, (loader["facts"] for loader in loaders)):
+        # The names that samples depend on differ with torch's version.
+        for name in {"reads"} | facts.keys() - (among or facts).keys():
+            facts.pop(name, None)
     return loop["frame"], loop["kind"], bool(loop["settings"] and loop["settings"]["anomaly_mode"]), loaders
 
 
@@ -63,4 +67,6 @@ def test_the_recorder_still_notes_the_facts_that_the_rules_read(tmp_path, monkey
     monkeypatch.syspath_prepend(tmp_path)
     windowed = file.parent.name == "anomaly_mode"  # settings are noted as a window opens
     recorded = record(tmp_path, "", scripts["train.py"], Limits(steps=4), windowed)
-    assert facts_of(recorded.folder) == facts_of(tmp_path / "saved")
+    old = facts_of(tmp_path / "saved")
+    # A run from before a fact was noted shows that such runs keep their findings.
+    assert facts_of(recorded.folder, among=next((loader["facts"] for loader in old[-1]), None)) == old

@@ -54,7 +54,8 @@ def _indexed(element: ast.expr, index: str, over: ast.expr) -> ast.expr | None:
     if others:
         whole = ast.Subscript(whole, ast.Tuple(others, ast.Load()) if others[1:] else others[0], ast.Load())
     while isinstance(root, ast.Subscript):
-        root, others = root.value, [*items_of(root.slice), *others]
+        others = [*items_of(root.slice), *others]
+        root = root.value
     name, axis = ast.unparse(root), len(others)
     sizes = (f"len({ast.unparse(whole)})", f"{name}.shape[{axis}]", f"{name}.size({axis})")
     plain = all(isinstance(each, ast.Name) for each in others) and index not in names_in(whole)

@@ -25,7 +25,8 @@ _ABOUT_THE_PROCESS = {"cuda", "device", "get_worker_info", "getpid", "seed", "ma
 def names_read(loader: DataLoader[Any]) -> list[str] | None:
     """The attributes and global variables that samples depend on. None if they may depend on more."""
     names: set[str] = set()
-    if not only_seeds(loader.worker_init_fn):
+    prepare = loader.worker_init_fn
+    if not (only_seeds(prepare) or _is_trusted(getattr(prepare, "func", prepare))):
         return None
     found = [value for _, value in reachable((loader.dataset, vars(loader)["collate_fn"]), leaf=_is_trusted)]
     for value in found:

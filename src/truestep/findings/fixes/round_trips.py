@@ -28,7 +28,8 @@ def at_once(loop: LoopProfile, statement: Statement, joins: bool) -> Insert | No
         if large and (code := _whole(rewrite, call, made, joins)):
             rewrite.replace(call, code)
     # A worker's operators are not recorded, but a type that is spelled out needs no record.
-    for call in calls if joins and not statement.ran else ():
+    in_workers = loop.fetching and loop.fetching.workers and not statement.ran
+    for call in calls if joins and in_workers else ():
         if _spelled_type(rewrite, call):
             rewrite.replace(call.args[0], f"np.array({rewrite.text(call.args[0])})")
     for call in calls_in(line.code):

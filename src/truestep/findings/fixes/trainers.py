@@ -18,6 +18,7 @@ from truestep.findings.model import Fix
 from truestep.source import argument, called, calls_in
 
 KEEPING, WORKERS = "dataloader_persistent_workers", "dataloader_num_workers"
+NON_BLOCKING = {"accelerator_config": '{"non_blocking": True}'}
 # The Trainer reads these as it runs. From the others, its arguments work more out as they are made.
 _READ_LATE = (KEEPING, WORKERS, "dataloader_prefetch_factor", "logging_nan_inf_filter", "optim")
 # A program that chooses one of these in code has values for it which the edit must not take away.

@@ -8,7 +8,7 @@ from truestep.analysis.code.trainer_calls import trainer_of
 from truestep.analysis.profile import LoopProfile
 from truestep.findings.fixes.editing import fix, sketch
 from truestep.findings.fixes.loaders import LoaderCall
-from truestep.findings.fixes.trainers import set_training_arguments
+from truestep.findings.fixes.trainers import NON_BLOCKING, set_training_arguments
 from truestep.findings.fixes.waits import non_blocking
 from truestep.findings.model import Fix
 
@@ -18,9 +18,7 @@ def pin_and_release(loop: LoopProfile, stacks: Sequence[int], pins: bool) -> Fix
     advice = "Upload from pinned memory, without blocking." if pins else "Upload without blocking."
     if made_by_trainer(loop):
         options = {"dataloader_pin_memory": "True"} if pins else {}
-        return set_training_arguments(
-            loop, advice, options | {"accelerator_config": '{"non_blocking": True}'}
-        )
+        return set_training_arguments(loop, advice, options | NON_BLOCKING)
     # Lightning's own uploads do not block.
     stacks = [each for each in stacks if not (trainer_of(loop) and loop.stacks.frame(each) == loop.frame)]
     found = [non_blocking(loop, stack) for stack in stacks if _blocks(loop, stack)]

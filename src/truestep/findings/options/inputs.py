@@ -6,8 +6,14 @@ from truestep.analysis.profile import LoopProfile
 from truestep.findings.model import Finding
 from truestep.findings.options.loading import loader_options
 from truestep.findings.options.workers import worker_options
+from truestep.findings.rules.settings.pinned_uploads import pinned_uploads
 
 
 def input_options(loop: LoopProfile) -> Iterator[Finding]:
-    if loop.step_ms > 0 and (fetching := loop.fetching):
-        yield from (each for each in (*loader_options(fetching), *worker_options(fetching)) if each.fix.edits)
+    if loop.step_ms <= 0 or loop.ledger.incomplete:
+        return
+    # A report leaves this setting out where a fault's sketch has its advice.
+    found = [*pinned_uploads(loop)]
+    if fetching := loop.fetching:
+        found += [*loader_options(fetching), *worker_options(fetching)]
+    yield from (each for each in found if each.fix.edits)

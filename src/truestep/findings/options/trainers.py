@@ -8,6 +8,7 @@ from truestep.analysis.code.trainer_calls import TrainerKind, trainer_of
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.views.precisions import fast_types
 from truestep.findings.fixes.trainers import (
+    NON_BLOCKING,
     compile_for_lightning,
     set_lightning_options,
     set_training_arguments,
@@ -38,8 +39,11 @@ def _found(loop: LoopProfile, kind: TrainerKind) -> Iterator[Finding]:
 
 def _without_filter(loop: LoopProfile) -> Finding:
     why = "After every batch the Trainer waits for the GPU, to see whether the loss is finite."
-    advice = "Turn that off. It only keeps such a loss out of the mean that is logged."
-    fix = set_training_arguments(loop, advice, {"logging_nan_inf_filter": "False"})
+    advice = "Turn that off: it only keeps such a loss out of the mean that is logged."
+    options = {"logging_nan_inf_filter": "False"}
+    # An upload that blocks would be the next to wait.
+    both = set_training_arguments(loop, f"{advice} Upload without blocking.", options | NON_BLOCKING)
+    fix = both if both.edits else set_training_arguments(loop, advice, options)
     idle = min(1 - (loop.device_busy or 0.0), loop.device_busy or 0.0)  # only so much could overlap
     return Finding("avoidable-sync", loop.frame, why, fix, kind="setting", touches=idle)
 
