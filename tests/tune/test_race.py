@@ -11,7 +11,12 @@ RACES = 400
 
 def races(ratio, noise):
     draw = random.Random(0).lognormvariate
-    return [Race(Scatter(), lambda: ratio * draw(0, noise), lambda: draw(0, noise)) for _ in range(RACES)]
+
+    def runner(mean):
+        times = []
+        return lambda: times.append(mean * draw(0, noise)) or times
+
+    return [Race(Scatter(), runner(ratio), runner(1)) for _ in range(RACES)]
 
 
 @pytest.mark.parametrize("noise", [0.01, 0.05, 0.15])
@@ -30,7 +35,7 @@ def test_a_real_gain_wins(ratio, noise):
 
 
 def test_a_clear_case_takes_few_runs():
-    faster, slower = races(3, 0.03)[0], races(0.8, 0.03)[0]
+    faster, slower = races(3, 0.03)[0], races(0.6, 0.03)[0]
     assert (faster.decide(), faster.runs) == ("won", 2)
     assert (slower.decide(), slower.runs) == ("lost", 1)
 

@@ -3,6 +3,9 @@
 import pytest
 
 from truestep.capture.process.trial_limits import LoopName, Stop
+from truestep.trace.saved.recording import LoopRecord, Recording, Row
+from truestep.trace.timeline import Frame
+from truestep.tune.steadying import steadied
 from truestep.tune.workload import LoopTime, Workload
 
 TRAIN, TEST = LoopName("a.py", "train", "train"), LoopName("a.py", "test", "eval")
@@ -48,3 +51,25 @@ def test_time_that_moves_out_of_a_loop_or_steps_that_are_left_out_are_no_gain():
     whole, before = workload((1000, 10.0, 10), (100, 10.0)), workload((200, 2.0, 2), (20, 2.0))
     assert whole.scaled(workload((200, 2.0, 2), between=2.0), before, whole) == pytest.approx(20)
     assert whole.scaled(workload((100, 1.0, 2), (20, 2.0)), before, whole) == pytest.approx(20)
+
+
+def recorded(*rows):
+    """Each row as its steps, their milliseconds, and those of the longest."""
+    rows = [
+        Row(n, n, True, ms * 10**6, most * 10**6, 0, 0, 0, 0, 0, {}) for n, ms, most in ((1, 1, 1), *rows)
+    ]
+    loop = LoopRecord(frame=Frame("a.py", 1, "train"), counted_by="loader", kind="train", rows=rows)
+    return Workload.of(Recording(title="", loops=[loop]))
+
+
+def test_a_burst_of_other_work_is_taken_out_but_not_a_stall_that_every_run_has():
+    quiet, noisy = (100, 100, 1), (100, 190, 3)
+    first = recorded(quiet, noisy, quiet, (100, 599, 500), *[quiet] * 4)
+    second = recorded(quiet, quiet, quiet, (70, 70, 1), (30, 529, 500), quiet, noisy, noisy, quiet)
+    assert [first.seconds, second.seconds] == pytest.approx([1.39, 1.48], 0.01)
+    assert [each.seconds for each in steadied([first, second])] == pytest.approx([1.3, 1.3], 0.02)
+
+
+def test_a_run_that_is_slower_throughout_stays_so():
+    runs = [recorded(*[(100, ms, 2)] * 8) for ms in (100, 130)]
+    assert [each.seconds for each in steadied(runs)] == pytest.approx([0.8, 1.04], 0.02)

@@ -7,6 +7,7 @@ from truestep.capture.process.trial_limits import Stop
 from truestep.tune.model import Gain, Tuning
 from truestep.tune.race import FEWEST_FINAL_RUNS, Race, Scatter
 from truestep.tune.stages import Entrant, Stage
+from truestep.tune.steadying import steadied
 from truestep.tune.versions import Version
 from truestep.tune.wording import times
 
@@ -79,7 +80,7 @@ class Final:
 
     def _step_ms(self, stage: Stage, entrant: Entrant) -> float | None:
         name = self._first.workload.costliest
-        runs = [each for each in entrant.timings if name in each.loops] or [stage.workload]
+        runs = [each for each in steadied(entrant.timings) if name in each.loops] or [stage.workload]
         return fmean(each.loops[name].step_ms for each in runs) if name in runs[0].loops else None
 
 

@@ -10,12 +10,14 @@ from truestep.compare.interval import student_t
 from truestep.tune.model import Gain
 
 Outcome = Literal["won", "hopeful", "lost"]
+Runner = Callable[[], Sequence[float]]  # makes a run, and gives the times of all that it has made
 
 _LEAST_GAIN = 1.03  # a smaller one is not worth a change to the code
 # Until runs have been repeated, they are taken to scatter by this much, on the evidence of so many.
 _PRIOR_SCATTER, _PRIOR_RUNS = 0.05, 2
 _SURELY = 1.01  # the interval must lie above this: it is looked at after each run, which favours chance
 _PLAINLY = 1.15  # below this it takes a third run, since two say little of how runs scatter
+_HOPELESS = 0.7  # no noise makes a gain look like this
 _SMALL = 1.25  # lesser gains are proven more cheaply together than one by one
 _HOPE = 1.05  # an edit is given up once its gain would not reach this even with one standard error more
 _MOST_RUNS, _MOST_FINAL_RUNS = 5, 8  # of each version: the interval then narrows too slowly for the cost
@@ -38,8 +40,7 @@ class Scatter:
 
 
 class Race:
-    def __init__(self, scatter: Scatter, before: Callable[[], float], after: Callable[[], float]) -> None:
-        """Each function makes a run, and gives its time."""
+    def __init__(self, scatter: Scatter, before: Runner, after: Runner) -> None:
         self._scatter, self._runs = scatter, (before, after)
         self._times: tuple[list[float], list[float]] = ([], [])
         scatter.groups += self._times
@@ -47,7 +48,7 @@ class Race:
     @property
     def runs(self) -> int:
         """That both versions have had."""
-        return min(map(len, self._times))
+        return len(self._times[0])
 
     @property
     def gain(self) -> Gain | None:
@@ -61,14 +62,16 @@ class Race:
         """Whether the second version is faster by enough. Screening leaves a small gain `hopeful`."""
         while self.runs < _MOST_RUNS:
             self._run_next()
-            if not (gain := self.gain):
+            gain = self.gain
+            assert gain
+            # A second run shows the first one's noise, and the start-up once caches are filled.
+            if self.runs == 1 and gain.ratio > _HOPELESS:
                 continue
-            if gain.ratio * math.exp(self._error()[0]) < _HOPE:
+            if gain.ratio * math.exp(self._error()[0]) < _HOPE or self.runs == 1:
                 break
-            # Even a plain winner has a second run, which shows its start-up once caches are filled.
-            if self.runs > 1 and gain.low > _PLAINLY:
+            if gain.low > _PLAINLY:
                 return "won"
-            if is_screening and self.runs > 1 and gain.ratio < _SMALL:
+            if is_screening and gain.ratio < _SMALL:
                 return "hopeful" if gain.ratio >= _LEAST_GAIN else "lost"
             if self.runs > 2 and gain.low > _SURELY and gain.ratio >= _LEAST_GAIN:
                 return "won"
@@ -85,8 +88,9 @@ class Race:
         return (1 / gain.low - 1 / gain.high) / 2 <= min(_PRECISE, abs(1 - 1 / gain.ratio))
 
     def _run_next(self) -> None:
-        side = len(self._times[0]) > len(self._times[1])
-        self._times[side].append(math.log(self._runs[side]()))
+        """Of both versions: more runs show more of the noise, so only equal numbers compare."""
+        for kept, times in zip(self._times, [run() for run in self._runs], strict=True):
+            kept[:] = map(math.log, times)
 
     def _ratio(self) -> float:
         return math.exp(fmean(self._times[0]) - fmean(self._times[1]))

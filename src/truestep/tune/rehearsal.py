@@ -9,7 +9,7 @@ from truestep.tune.versions import Version
 from truestep.tune.workload import Workload
 
 _LOOK = 3.0  # seconds of steps: a loop that was not cut has then shown that it runs
-_SLOWER = 1.15  # the long runs are one a side, with windows, so a smaller loss may be noise
+_SLOWER = 1.3  # the long runs are one a side, with windows, so a smaller loss may be noise
 
 
 def surveyed(stage: Stage, version: Version, compiles: bool) -> Stage:

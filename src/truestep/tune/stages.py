@@ -6,8 +6,9 @@ from functools import partial
 
 from truestep.capture.process.trial_limits import Stop
 from truestep.tune.checks import Observed
-from truestep.tune.race import Race, Scatter
+from truestep.tune.race import Race, Runner, Scatter
 from truestep.tune.runs import Runs, Survey
+from truestep.tune.steadying import steadied
 from truestep.tune.versions import Version
 from truestep.tune.workload import Workload
 
@@ -75,8 +76,14 @@ class Stage:
         """`beyond` stands for the other version in the loops that the stop leaves out."""
         spare = own.timings[-1:] if reuses else []  # the last race's last run is as fresh as a new one
 
-        def scorer(run: Callable[[], Workload], rest: Workload) -> Callable[[], float]:
-            return lambda: self.workload.scaled(run(), own.timings[0], rest)
+        def runner(run: Callable[[], Workload], rest: Workload) -> Runner:
+            made: list[Workload] = []
 
-        before = scorer(lambda: spare.pop() if spare else own.time(), self.workload)
-        return Race(scatter, before, scorer(other.time, beyond))
+            def times() -> list[float]:
+                made.append(run())
+                return [self.workload.scaled(each, own.timings[0], rest) for each in steadied(made)]
+
+            return times
+
+        before = runner(lambda: spare.pop() if spare else own.time(), self.workload)
+        return Race(scatter, before, runner(other.time, beyond))

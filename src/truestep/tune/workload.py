@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from truestep.analysis.sums import grouped
 from truestep.analysis.whole_run.strays import real_loops
 from truestep.analysis.whole_run.timing import timing_of
@@ -14,6 +16,8 @@ from truestep.trace.saved.recording import LoopRecord, Recording
 _FEWEST_STEPS = 6  # the first is warm-up, the last may be cut, and one odd step must not decide
 # A stretch may be this many times as long as was asked, so as to hold whole epochs or the whole run.
 _STRETCHED = 2.0
+# A block is shorter than a burst of other work, but evens out the turns that a loader's workers take.
+_MOST_BLOCKS, _STEPS_IN_A_BLOCK = 20, 3
 
 
 class LoopTime(NamedTuple):
@@ -22,6 +26,7 @@ class LoopTime(NamedTuple):
     epochs: int
     began: float  # seconds into the run
     ended: float
+    blocks: tuple[float, ...] = ()  # the mean step in each of some equal parts of its steps
 
     @property
     def step_ms(self) -> float:
@@ -111,7 +116,27 @@ def _loop_time(records: list[LoopRecord], began: int) -> LoopTime:
         epochs=sum(each.epochs for each in records),
         began=(min(each.began or began for each in records) - began) / 1e9,
         ended=(max(each.ended for each in records) - began) / 1e9,
+        blocks=tuple(time for each in records for time in _blocks(each)),
     )
+
+
+def _blocks(record: LoopRecord) -> list[float]:
+    """A step that was not timed counts as a mean one."""
+    timing = timing_of(record)
+    steps = np.full(timing.all_steps, timing.step_ms * 1e6)
+    for first, row in timing.rows:
+        # A stall ends its row. Elsewhere it does not matter which step was the longest.
+        last = (
+            row.longest
+            if row.measured == row.count > 1 and row.longest < row.step
+            else row.step / row.measured
+        )
+        steps[first : first + row.count] = (
+            (row.step - last) / (row.measured - 1) if row.measured > 1 else last
+        )
+        steps[first + row.count - 1] = last
+    count = min(max(len(steps) // _STEPS_IN_A_BLOCK, 1), _MOST_BLOCKS)
+    return [float(each.mean()) for each in np.array_split(steps, count)]
 
 
 def _seconds(record: LoopRecord) -> float:
