@@ -15,8 +15,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from truestep.findings.model import Edit, edited
-
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
 BLOCK = re.compile(r"(<!-- output: (\S+) -->\n```text\n).*?(?=```\n)", re.DOTALL)
@@ -78,13 +76,13 @@ def tutorial():
     ]
     if [each["id"] for each in findings] != ["slow-conversion", "per-sample-loading"]:
         sys.exit(f"These are not the findings that the tutorial describes:\n{report}")
-    lines = script.read_text().split("\n")
-    del lines[int(findings[0]["where"].rpartition(":")[2]) - 1]  # it is below the edits
-    script.write_text("\n".join(edited(lines, [Edit(**each, code="") for each in findings[1]["edits"]])))
+    tuned = truestep("tune", "--patch", "faster.patch", script.name)
+    subprocess.run(["patch", "-p1", "--input", "faster.patch"], check=True, capture_output=True)
     if truestep("run", "--out", "after", script.name).split("truestep:")[0] != report.split("truestep:")[0]:
         sys.exit("The tutorial's change altered the losses")
     return {
         "tutorial-report": part(report, "truestep:", "Saved in"),
+        "tutorial-tune": part(tuned, "truestep tune:", r"\Z"),
         "tutorial-comparison": truestep("compare", "before", "after"),
     }
 

@@ -4,7 +4,6 @@ import re
 
 from tests.reports import diagnoses
 from tests.running import ROOT
-from truestep.findings.model import edited
 from truestep.report.terminal import render_text
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -66,19 +65,25 @@ def test_every_activity_is_documented():
     assert {name for name, *_ in _ACTIVITIES if f"`{name}`" not in manual} == {MODEL}  # listed by module
 
 
-def test_the_tutorial_shows_the_edit_that_its_script_gets(saved):
-    def diff(report):
-        return re.search(r"^   --- \S+\n(.+?)\n\n", report, re.DOTALL | re.MULTILINE)[1]
+def test_the_tutorial_shows_the_edits_that_its_script_gets(saved):
+    def diffs(report):
+        return re.findall(r"^ +\d* [-+] .*", report, re.MULTILINE)
 
     script, tutorial = text_of(ROOT / "examples" / "small_batches.py"), text_of(ROOT / "docs" / "tutorial.md")
     report = saved(script, preamble="").report
-    sketched, exact = diagnoses(report)
-    assert diff(tutorial) == diff(render_text(report))
-    assert sketched.fix.sketch in tutorial
-    assert f"delete line {sketched.frame.line}." in tutorial
-    assert not sketched.changes_results and not exact.changes_results
+    shown, tuned = tutorial.split("## The comparison")[0].split("## The patch")
+    assert [(bool(each.fix.edits), each.changes_results) for each in diagnoses(report)] == [(True, False)] * 2
+    assert diffs(shown) == diffs(render_text(report))
+    assert set(diffs(shown)) <= set(diffs(tuned))
 
-    (typed,) = (code for language, code in FENCED.findall(tutorial) if language == "python")
-    before = script.split("\n")
-    added = [line for line in edited(before, exact.fix.edits) if line not in before]
-    assert [line for line in typed.splitlines() if line] == added
+
+def test_every_option_of_tune_is_documented():
+    manual = "".join(map(text_of, PAGES))
+    given = re.compile(r'setting\(\s*loop,\s*"([a-z0-9-]+)"')
+    ids = {
+        each
+        for file in (SOURCE / "findings" / "options").glob("*.py")
+        for each in given.findall(text_of(file))
+    }
+    assert len(ids) > 5
+    assert [each for each in ids if f"`{each}`" not in manual] == []
