@@ -6,6 +6,8 @@ from tests.running import record
 from truestep.capture.process import trial_limits
 from truestep.capture.process.trial_limits import LoopName, Stop, TrialLimits
 from truestep.capture.stacks.user_code import UserCode
+from truestep.trace.saved.folder import read_run
+from truestep.tune.workload import Workload
 
 EPOCHS = """
     def test():
@@ -44,6 +46,14 @@ def stopped(tmp_path, monkeypatch):
 @pytest.mark.parametrize("steps", [7, 50, 333])
 def test_a_stop_is_exact_however_quick_the_steps(stopped, steps):
     assert stopped(EPOCHS, Stop(LoopName("train.py", "<module>", "train"), steps))[1] == steps
+
+
+def test_two_loops_of_one_function_are_told_apart(stopped):
+    body = "for _ in range(30):\n    learn(x, y)\nfor x, y in DataLoader(table(200), 4):\n    learn(x, y)"
+    first, second = (LoopName("train.py", "<module>", "train", place) for place in (0, 1))
+    _, updates, recorded = stopped(body, Stop(second, 20))
+    loops = Workload.of(read_run(recorded.script.path.parent / "run").recording).loops
+    assert (updates, loops[first].steps, loops[second].steps) == (50, 30, 20)
 
 
 def test_a_stop_may_be_in_evaluation(stopped):

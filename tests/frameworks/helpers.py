@@ -4,6 +4,9 @@ import runpy
 import pytest
 
 from tests.conftest import skip_outside_ci
+from tests.running import ROOT, record
+from truestep.capture.process.trial_limits import TrialLimits
+from truestep.capture.stacks.user_code import UserCode
 
 
 def needs(*packages):
@@ -37,3 +40,11 @@ def loop_of(run, kind):
 def timed_steps(loop):
     series = loop.series
     return [ms for ms, timed in list(zip(series.step_ms, series.timed, strict=True))[1:] if timed]
+
+
+def steps_foreseen(folder, body, preamble):
+    """The steps of the whole run, as `tune` works them out from its first look."""
+    limits = TrialLimits(None, 0.05)
+    limits.code = UserCode(str(folder), foreign=[str(each) for each in (ROOT / "tests").rglob("*.py")])
+    record(folder, body, preamble, limits, windowed=False)
+    return limits.stop.steps / limits.done

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.frameworks.helpers import counts, loop_of, needs, plainly
+from tests.frameworks.helpers import counts, loop_of, needs, plainly, steps_foreseen
 from tests.running import PREAMBLE, record
 from truestep.report.as_json import to_dict
 from truestep.report.html import render_html
@@ -53,6 +53,11 @@ def test_the_trainers_steps_are_its_own_global_steps(tmp_path, name):
     run = record(tmp_path, f"done = trainer(bert(), {options}).train()\n", BERT)
     assert run.variables["done"].global_step == train
     assert counts(run) == [("eval", evaluation)] * bool(evaluation) + [("train", train)]
+
+
+def test_the_length_of_the_run_is_foreseen(tmp_path):
+    body = "trainer(bert(), Texts(200), num_train_epochs=50, gradient_accumulation_steps=2).train()\n"
+    assert steps_foreseen(tmp_path, body, BERT) == pytest.approx(2500)
 
 
 @pytest.mark.alone

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.frameworks.helpers import counts, loop_of, needs, plainly
+from tests.frameworks.helpers import counts, loop_of, needs, plainly, steps_foreseen
 from tests.running import PREAMBLE, record
 
 pytestmark = pytest.mark.slow
@@ -76,6 +76,29 @@ def test_steps_are_those_of_the_progress_bar(tmp_path, name):
     run = record(tmp_path, f"{fit}  # fit\n", MODULE)
     assert counts(run) == [("eval", validation)] * bool(validation) + [("train", train)]
     assert {loop.where for loop in run.report.loops} == {run.script.where("fit")}
+
+
+TWO_OPTIMIZERS = """
+class Rivals(Task):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+    def training_step(self, batch, index):
+        for each in self.optimizers():
+            self.manual_backward(self.model(batch[0]).sum())
+            each.step()
+    def configure_optimizers(self):
+        return [torch.optim.SGD(model.parameters(), 0.0) for _ in range(2)]
+"""
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "steps"),
+    [("Task", "", 5000), ("Rivals", "", 5000), ("Rivals", "max_steps=3000", 1500)],
+)
+def test_the_length_of_the_run_is_foreseen(tmp_path, task, options, steps):
+    fit = f"trainer(max_epochs=50, {options}).fit({task}(), loader(100))\n"
+    assert steps_foreseen(tmp_path, fit, MODULE + TWO_OPTIMIZERS) == pytest.approx(steps)
 
 
 def test_the_sanity_check_is_warm_up(tmp_path):

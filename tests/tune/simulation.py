@@ -12,6 +12,7 @@ from truestep.findings.model import Edit, Finding, Fix
 from truestep.report.model import Report
 from truestep.trace.saved.recording import LoopRecord
 from truestep.trace.timeline import Frame
+from truestep.tune.interrupts import Interrupts
 from truestep.tune.model import OutOfTime, RunFailed, Verdict
 from truestep.tune.progress import TuneProgress
 from truestep.tune.runs import Survey
@@ -38,7 +39,7 @@ class SimulatedRuns:
         """A profile sees the share `done` of the run."""
         Path("train.py").write_text("".join(f"{cost.name}()\n" for cost in costs))
         self.costs, self.done, self.deadline, self.clock = costs, done, budget, 0.0
-        self.shown = io.StringIO()
+        self.shown, self.interrupts = io.StringIO(), Interrupts()
         self.progress = TuneProgress(self.shown, budget)
         self.before_run = lambda version: 1.0  # gives a factor on its time, or raises
         self.is_final = self.cannot_be_cut = False
@@ -73,6 +74,7 @@ class SimulatedRuns:
     def hurried(self, version, look, patience):
         if self.cannot_be_cut or any(cost.crashes_at == END for cost in self.cured(version)):
             raise RunFailed("crashed at train.py:9 (KeyError: 'weight')", version)
+        return True
 
     def survey(self, version, stop, look, patience):
         workload, lines, cured = self.timed(version, None), self.lines(version), self.cured(version)

@@ -82,6 +82,7 @@ def test_other_draws_from_the_same_distribution_pass(checked, script, edit):
         ("pictures", "no-flip", "as when an augmentation is lost"),
         ("pictures", "other-draws+smoothed", "the loss differs"),
         ("agent+by-hand", "rate", "in step 2"),
+        ("search", "cdist+cut-off", "it stops after 7 of the model's 12 calls"),
         ("search", "cdist+manhattan", "`found.0` differs"),
     ],
 )

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -52,6 +54,19 @@ def test_with_no_loop_the_patch_is_empty_and_nothing_is_made_up(tmp_path, body, 
     ]
     assert (tmp_path / "a.patch").read_bytes() == b""
     assert not (tmp_path / ".truestep").exists()
+
+
+def test_odd_endings_names_and_closed_streams_are_borne(tmp_path):
+    Script.write(tmp_path, "import os, statistics\nassert statistics.MINE\nos._exit(0)", preamble="")
+    (tmp_path / "statistics.py").write_text("MINE = True")
+    (tmp_path / "truestep.py").write_text("raise KeyError")
+    start = "import sys; sys.path[:] = filter(None, sys.path); from truestep.cli import main; main()"
+    unread, closed = os.pipe()
+    os.close(unread)
+    command = [sys.executable, "-c", start, "tune", "--json", "a.json", "train.py"]
+    status = subprocess.call(command, cwd=tmp_path, stdout=closed, stderr=closed)
+    os.close(closed)
+    assert status == 0 and json.loads((tmp_path / "a.json").read_text())["ending"] == "finished"
 
 
 @pytest.mark.slow

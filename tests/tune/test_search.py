@@ -30,7 +30,8 @@ def tune(tmp_path, monkeypatch):
     def run(runs, lower_precision=False):
         monkeypatch.setattr(trials, "_verdict", runs.verdict)
         tuning, script = Tuning("train.py", True), Path("train.py").read_bytes()
-        search.Search(runs, Version.on_disk("train.py"), tuning, runs.deadline, lower_precision).run()
+        original = Version.on_disk("train.py")
+        search.Search(runs, original, tuning, runs.deadline, lower_precision, runs.interrupts).run()
         patch = write_outputs(tuning, "train.py", None, None)
         print_answer(tuning, patch, text := io.StringIO())
         assert Path("train.py").read_bytes() == script
@@ -189,6 +190,77 @@ def test_ctrl_c_ends_with_the_best_patch_so_far(tune):
     assert (result["ending"], result["confirmed"], result["speedup"]) == ("interrupted", False, 2)
     assert "quick_first" in result["patch"] and "quick_second" not in result["patch"]
     assert "cut short" in result["trials"][1]["reason"] and "not measured again" in result["text"]
+
+
+def test_a_signal_costs_no_patch_whenever_and_however_often_it_comes(tune, monkeypatch):
+    runs, conclude = SimulatedRuns([Cost("it", 10)]), search.Final.conclude
+    monkeypatch.setattr(
+        search.Final, "conclude", lambda final: (runs.interrupts.on_signal(), conclude(final))
+    )
+    assert tune(runs)["confirmed"]
+    assert "interrupted before the script had been profiled" in tune(runs)["text"]
+    runs = SimulatedRuns([Cost("it", 10)])
+    runs.before_run = lambda version: (runs.is_final and runs.interrupts.on_signal()) or 1
+    result = tune(runs)
+    assert result["ending"] == "interrupted" and "quick_it" in result["patch"]
+
+
+@pytest.mark.parametrize("is_final", [False, True])
+def test_a_kept_edit_that_crashes_in_a_later_run_is_not_handed_over(tune, is_final):
+    runs = SimulatedRuns([Cost("sound", 20, 0.5), Cost("flaky", 10, 0.4), Cost("none", 0)])
+
+    def crash(version):
+        is_due = runs.is_final if is_final else "Kept flaky" in runs.shown.getvalue()
+        if is_due and len(runs.cured(version)) == 2:
+            raise RunFailed("crashed (Aborted)", version)
+        return 1
+
+    runs.before_run = crash
+    result = tune(runs)
+    assert (kept(result), result["speedup"], result["confirmed"]) == ([("sound", "train.py:1")], 2, True)
+    assert "quick_flaky" not in result["patch"]
+    assert result["trials"][1]["reason"] == "in a later run, the script crashed (Aborted)"
+
+
+@pytest.mark.parametrize(("error", "count"), [(IndexError("ours"), 2), (InputError("ours"), 1)])
+def test_a_fault_of_ours_costs_no_patch(tune, error, count):
+    runs = SimulatedRuns([Cost("first", 20, 0.5), Cost("odd", 5, 0.4), Cost("last", 10)])
+
+    def fail(version):
+        if runs.costs[1] in runs.cured(version):
+            raise error
+        return 1
+
+    runs.before_run = fail
+    result = tune(runs)
+    assert len(kept(result)) == result["patch"].count("+quick_") == count and "ours" in result["text"]
+
+
+def test_it_says_whether_the_patched_script_came_to_its_end(tune, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    assert "to its end" not in tune(SimulatedRuns([Cost("it", 10)], done=0.1))["text"]
+    monkeypatch.setattr(rehearsal, "shortened", lambda loops: [Edit("../shared.py", 1, "a", "b", "b")])
+    result = tune(SimulatedRuns([Cost("it", 10)], done=0.1))
+    assert kept(result) and "to its end" in result["text"]
+    monkeypatch.setattr(trials, "surveyed", interrupt)
+    result = tune(SimulatedRuns([Cost("it", 10)]))
+    assert kept(result) and "to its end" in result["text"]
+
+
+@pytest.mark.parametrize(("real", "speedup"), [(0.5, 1), (5, 1.5)])
+def test_a_final_measurement_that_is_cut_short_may_still_refute_the_trial(tune, real, speedup):
+    runs, finals = SimulatedRuns([Cost("it", real)]), []
+
+    def lucky(version):
+        finals.extend([version] * runs.is_final)
+        if len(finals) > 2:
+            raise KeyboardInterrupt
+        return 0.3 if runs.cured(version) and not runs.is_final else 1
+
+    runs.before_run = lucky
+    assert tune(runs)["speedup"] == speedup
 
 
 @pytest.mark.parametrize("budget", range(50, 400, 25))

@@ -1,10 +1,15 @@
 """Choosing a trial's stretch, and weighing its loops as the whole run does."""
 
+from dataclasses import replace
+
 import pytest
 
 from truestep.capture.process.trial_limits import LoopName, Stop
 from truestep.trace.saved.recording import LoopRecord, Recording, Row
 from truestep.trace.timeline import Frame
+from truestep.tune.model import Dropped
+from truestep.tune.rehearsal import check_loops
+from truestep.tune.runs import Survey
 from truestep.tune.steadying import steadied
 from truestep.tune.workload import LoopTime, Workload
 
@@ -51,6 +56,32 @@ def test_time_that_moves_out_of_a_loop_or_steps_that_are_left_out_are_no_gain():
     whole, before = workload((1000, 10.0, 10), (100, 10.0)), workload((200, 2.0, 2), (20, 2.0))
     assert whole.scaled(workload((200, 2.0, 2), between=2.0), before, whole) == pytest.approx(20)
     assert whole.scaled(workload((100, 1.0, 2), (20, 2.0)), before, whole) == pytest.approx(20)
+
+
+def test_a_loop_that_is_no_longer_seen_is_no_gain_unless_its_time_has_gone():
+    whole, before = workload((1000, 10.0), (100, 10.0)), workload((100, 1.0), (10, 1.0))
+    assert whole.scaled(replace(workload((100, 1.0)), whole=2.0), before, whole) == 20
+    assert whole.scaled(workload((100, 1.0)), before, whole) == 10
+
+
+def test_chance_in_a_loop_that_no_race_reaches_is_no_gain():
+    whole, before = workload((1000, 10.0), (100, 10.0)), workload((100, 1.0))
+    assert whole.scaled(before, before, workload((1000, 10.0), (100, 9.0))) == 20
+
+
+def test_a_loop_that_is_over_counts_once_in_a_long_run():
+    loops = {TEST: LoopTime(100, 10.0, 1, 0.0, 10.0), TRAIN: LoopTime(1000, 10.0, 1, 10.0, 20.0)}
+    survey = Survey(None, before := Workload(loops, 0.0, 0.0, 20.0), Stop(TRAIN, 1000), 0.01)
+    after = Workload(loops | {TEST: LoopTime(100, 1.0, 1, 0.0, 1.0)}, 0.0, 0.0, 11.0)
+    assert survey.length == pytest.approx(1010)
+    assert survey.weighed.scaled(after, before, before) / survey.done == pytest.approx(1001)
+
+
+def test_an_edit_may_not_cut_short_a_loop_that_it_was_not_meant_for():
+    before, after = workload((1000, 10.0), (100, 10.0)), workload((1000, 5.0), (4, 0.1))
+    check_loops(before, after, [TEST])
+    with pytest.raises(Dropped, match="made 4 steps, not 100"):
+        check_loops(before, after, [TRAIN])
 
 
 def recorded(*rows):

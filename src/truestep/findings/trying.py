@@ -55,8 +55,9 @@ def _all(loops: Sequence[LoopProfile], findings: Sequence[Finding]) -> Iterator[
         if (weight := loop.step_ms * loop.steps / (total or 1)) < _LEAST_REACH:
             continue
         own = [each for each in findings if each.loop == index]
-        own += [*doubted(own)]
         # As with a rule, one that fails on some code must not cost the rest.
+        with suppress(Exception):
+            own += [*doubted(own)]
         with suppress(Exception):
             own += options(loop)
         for each in own:

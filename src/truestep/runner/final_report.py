@@ -125,7 +125,8 @@ class FinalReport:
                 notes[-1] += f"; to see it, open {self._shown(folder) / PAGE}"
                 if windows := [window for loop in report.loops for window in loop.windows]:
                     write_chrome_trace(windows[0], folder / PERFETTO, report.sources)
-        notes += _pointer_to_tune(run, report)
+        if not (self.launch or self.recorder.launches):
+            notes += _pointer_to_tune(run, report)
         print(file=stderr)
         untold = [warning for warning in report.warnings if warning not in session.told]
         print_report(replace(report, warnings=untold), stderr)

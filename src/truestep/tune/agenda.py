@@ -55,9 +55,8 @@ def _trial_of(candidate: Candidate, stage: Stage) -> Trial:
     shown = [each._replace(line=version.unedited_line(each.path, each.line)) for each in finding.fix.edits]
     frame = finding.frame
     where = f"{frame.file}:{version.unedited_line(frame.file, frame.line)}" if frame else None
-    return Trial(
-        finding, where, [LoopName.of(candidate.loop.record)], shown, candidate.reach, candidate.compiles
-    )
+    loop = LoopName.of(candidate.loop.record, stage.workload.records)
+    return Trial(finding, where, [loop], shown, candidate.reach, candidate.compiles)
 
 
 def _key(trial: Trial) -> object:

@@ -66,9 +66,8 @@ class _Answer:
         tuning, told = self._tuning, []
         if tuning.length:
             saved = tuning.length * (1 - 1 / tuning.gain.ratio)
-            told.append(
-                f"It saves {duration(1000 * saved)} of about {duration(1000 * tuning.length)} in all."
-            )
+            whole = duration(1000 * tuning.length)
+            told.append(f"It saves {duration(1000 * saved)} of about {whole} in the run's loops.")
         else:
             saved = math.inf
         if tuning.start_up > min(FREE_START_UP, saved / 4):
@@ -97,8 +96,8 @@ class _Answer:
         share = f"{percent(math.log(trial.gain.ratio) / total)} of the gain, " * (len(self._tuning.kept) > 1)
         lines = self._say(named(trial.finding.id, trial.where), BOLD, f"{number}. ")
         results = RESULTS[trial.verdict.results]
-        told = f"{share}{ratio(trial.gain.ratio)} times as fast; {results}. {trial.finding.fix.advice}"
-        return lines + self._say(told, PLAIN, "   ") + diff_lines(trial.edits)
+        told = f"{share}{ratio(trial.gain.ratio)} times as fast in its trial, with {results}."
+        return lines + self._say(f"{told} {trial.finding.fix.advice}", PLAIN, "   ") + diff_lines(trial.edits)
 
     def _dropped(self) -> list[Line]:
         dropped = (each for each in self._tuning.trials if not each.kept)
@@ -124,7 +123,7 @@ class _Answer:
             told.append(
                 f"The check of results covers the steps that were tried ({steps:,} or more), not convergence."
             )
-            told += ["No trial ran the script to its end."] * tuning.unreached
+            told += ["No trial ran the patched script to its end."] * tuning.unreached
         return self._say(" ".join(told), DIM)
 
     def _applying(self, patch: Path) -> list[Line]:

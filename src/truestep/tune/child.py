@@ -24,6 +24,7 @@ from truestep.runner.recorded_script import plan_for, run_recorded
 
 ORDER, RECEIPT = "order.json", "receipt.json"
 _LARGE_IMPORTS = ("torch", "torch._dynamo")
+_exit = os._exit
 
 
 class Order(Struct, kw_only=True):
@@ -77,7 +78,7 @@ def _leave(folder: Path, receipt: Receipt) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    os._exit(0)
+    _exit(0)
 
 
 def main(path: str) -> NoReturn:
@@ -100,5 +101,14 @@ def main(path: str) -> NoReturn:
         was_stopped = recorder.session.times_stopped
         _leave(folder, Receipt(stop=limits.stop, done=limits.done) if was_stopped else Receipt(done=1.0))
 
+    def exit_at_once(plain: Callable[[int], NoReturn], status: int) -> NoReturn:
+        """Scripts end so to be rid of workers that hang."""
+        if os.getpid() == recorder.session.pid:
+            recorder.session.leave_loops()
+            recorder.note_ending(SystemExit(status))
+            recorder.end(hurried=True)
+        plain(status)
+
+    patches.wrap(os, "_exit", exit_at_once)
     recorder.on_end = end
     run_recorded(target, recorder)

@@ -1,6 +1,5 @@
 """`truestep tune` from start to answer."""
 
-import signal
 import sys
 import time
 from pathlib import Path
@@ -9,9 +8,10 @@ from truestep.capture.process.script import Target
 from truestep.report.ansi import CAUTION
 from truestep.text import duration
 from truestep.tune.answer import print_answer
+from truestep.tune.interrupts import Interrupts
 from truestep.tune.model import Tuning
 from truestep.tune.outputs import check_writable, write_outputs
-from truestep.tune.progress import TuneProgress
+from truestep.tune.progress import TuneProgress, give_up
 from truestep.tune.runs import Runs
 from truestep.tune.search import Search
 from truestep.tune.shelter import Shelter
@@ -32,8 +32,7 @@ def tune_script(
     for path in filter(None, (patch, json_file)):
         check_writable(path)
     progress, deadline = TuneProgress(sys.stderr, budget), time.monotonic() + budget
-    # A scheduler's time limit ends the trials as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    (interrupts := Interrupts()).install()
     with Shelter(unprotected) as shelter:
         tuning = Tuning(str(target), shelter.protects)
         progress.say(
@@ -43,13 +42,24 @@ def tune_script(
         if not shelter.protects:
             progress.say(_UNPROTECTED, CAUTION)
         original = Version.on_disk(None if target.module else target.name)
+        runs = Runs(target, shelter, deadline, progress)
         try:
-            Search(Runs(target, shelter, deadline, progress), original, tuning, budget, lower_precision).run()
+            Search(runs, original, tuning, budget, lower_precision, interrupts).run()
         finally:
-            # What is left takes a moment, and a second Ctrl-C must not cost the patch.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, signal.SIG_IGN)
             progress.wipe()
     patch = write_outputs(tuning, target.name, patch, json_file)
-    print()
-    print_answer(tuning, patch, sys.stdout)
+    if not _was_shown(tuning, patch):
+        progress.say(f"The answer could not be printed. The patch is in {patch}.")
+
+
+def _was_shown(tuning: Tuning, patch: Path) -> bool:
+    """Ctrl-C also ends the `tee` that the answer is piped to."""
+    if sys.stdout is None:
+        return False
+    try:
+        print()
+        print_answer(tuning, patch, sys.stdout)
+    except OSError:
+        give_up(sys.stdout)
+        return False
+    return True

@@ -33,14 +33,15 @@ class Final:
 
     def measure(self, scatter: Scatter) -> None:
         self._first.runs.progress.on_final()
-        self._race = self._first.race(scatter, self._before, self._after, self._last.workload)
+        self._race = self._first.race(scatter, self._before, self._after, self._last.survey.weighed)
         self._race.measure()
         self._is_complete = True
 
     def conclude(self) -> None:
-        """A measurement that was cut short counts if it confirms the gain. Otherwise the trials' stands."""
+        """A measurement that was cut short counts if it confirms or refutes the trials' gain."""
         tuning, gain = self._tuning, self._race and self._race.gain
-        if self._race and self._race.runs > 1 and gain and gain.low > 1:
+        _from_trials(tuning, self._first)
+        if self._race and gain and gain.low > 1 and (self._race.runs > 1 or gain.high < tuning.gain.low):
             tuning.gain, tuning.runs = gain, self._race.runs
             tuning.before_ms, tuning.after_ms = (
                 self._step_ms(self._first, self._before),
@@ -49,15 +50,19 @@ class Final:
             tuning.start_up = (
                 self._after.start_up - self._before.start_up + sum(e.compiling for e in tuning.kept)
             )
-        elif gain and (self._is_complete or gain.ratio <= 1):
+        elif gain and (self._is_complete or gain.ratio <= 1 or gain.high < tuning.gain.low):
             for trial in tuning.kept:
                 trial.kept, trial.reason = (
                     False,
                     f"a second measurement did not confirm the patch: {times(gain)}",
                 )
             tuning.gain, tuning.after_ms, tuning.start_up = Gain(), tuning.before_ms, 0.0
-        workload = self._first.workload
-        saved = workload.seconds * (1 - 1 / tuning.gain.ratio) / workload.loops[workload.costliest].steps
+        workload = self._first.survey.weighed
+        saved = (
+            workload.seconds
+            * (1 - 1 / tuning.gain.ratio)
+            / workload.loops[self._first.workload.costliest].steps
+        )
         tuning.start_up = max(tuning.start_up, 0.0)
         tuning.break_even = math.ceil(tuning.start_up / saved) if saved > 0 else None
 
@@ -84,7 +89,7 @@ class Final:
         return fmean(each.loops[name].step_ms for each in runs) if name in runs[0].loops else None
 
 
-def from_trials(tuning: Tuning, first: Stage) -> None:
+def _from_trials(tuning: Tuning, first: Stage) -> None:
     """The gain as the kept trials found it, each against the one before."""
     gains = [each.gain for each in tuning.kept if each.gain]
     ratio = math.prod(each.ratio for each in gains)

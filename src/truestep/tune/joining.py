@@ -31,6 +31,8 @@ def share_out(whole: Trial, members: Sequence[Trial]) -> None:
             if whole.reason and members[1:]
             else whole.reason
         )
+        if whole.verdict.reason and not members[1:]:
+            member.verdict = whole.verdict
         if whole.kept and whole.gain:
             ratio, factor = whole.gain.ratio**part, (whole.gain.high / whole.gain.ratio) ** math.sqrt(part)
             member.gain = Gain(ratio, ratio / factor, ratio * factor)

@@ -91,7 +91,7 @@ class Tuning:
     start_up: float = 0.0  # seconds that the patch adds
     break_even: int | None = None  # the step of the costliest loop at which those are won back
     length: float | None = None  # seconds in all the unedited run's loops, where that is known
-    unreached: bool = False  # the script goes on beyond where any trial stopped
+    unreached: bool = False  # no run took the patched script to its end, even with its loops cut short
     patch: bytes = b""
     root: str = "."  # where the patch applies
     untried: Sequence[Finding] = ()  # faults with no edit that may be tried, and lower precision

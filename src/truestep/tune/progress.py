@@ -1,5 +1,7 @@
 """What `tune` is doing: a line for each trial, and on a terminal one more that shows the present run."""
 
+import io
+import os
 import time
 from contextlib import suppress
 from typing import TextIO
@@ -13,14 +15,16 @@ from truestep.tune.wording import outcome, ratio
 
 
 class TuneProgress:
-    def __init__(self, file: TextIO, budget: float) -> None:
-        self._file, self._budget, self._began = file, budget, time.monotonic()
+    def __init__(self, file: TextIO | None, budget: float) -> None:
+        self._file, self._budget, self._began = file or io.StringIO(), budget, time.monotonic()
         self._subject, self._runs = "the script", 0
 
     def say(self, text: str, style: str = DIM) -> None:
         self.wipe()
-        with suppress(OSError):  # a closed stream must not cost the patch
+        try:
             ansi.write(ansi.paragraph(width_of(self._file), text, style, f"{self._spent:>5}  "), self._file)
+        except OSError:  # a closed stream must not cost the patch
+            give_up(self._file)
 
     def on_trial(self, subject: str) -> None:
         self._subject, self._runs = subject, 0
@@ -56,6 +60,12 @@ class TuneProgress:
             with suppress(OSError, UnicodeError):
                 self._file.write(f"\r\x1b[K{clip(printable(text), ansi.columns(self._file, 80) - 1)}")
                 self._file.flush()
+
+
+def give_up(stream: TextIO) -> None:
+    """Python would fail at it again, in flushing it on the way out, and change the exit status."""
+    with suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _clock(seconds: float) -> str:

@@ -16,6 +16,7 @@ from truestep.capture.process.script import Target
 from truestep.capture.process.trial_limits import Stop
 from truestep.capture.results.plan import Watch
 from truestep.errors import InputError
+from truestep.own_imports import PACKAGE
 from truestep.report.model import Report, report_on
 from truestep.text import duration
 from truestep.trace.saved.folder import SavedRun, read_run
@@ -27,6 +28,11 @@ from truestep.tune.versions import Version
 from truestep.tune.workload import Workload
 
 _TAIL_LINES, _TAIL_BYTES = 20, 8000  # of a failed run's output: enough for most tracebacks
+# With `-m`, a `truestep.py` in the user's folder would be taken for this package.
+_START = (
+    f"import sys; sys.path.insert(0, {os.path.dirname(PACKAGE)!a}); import truestep; del sys.path[0]; "
+    "from truestep.tune.child import main; main(sys.argv[1])"
+)
 _OUT_OF_MEMORY = ("MemoryError", "out of memory", "can't allocate memory")
 
 
@@ -40,9 +46,16 @@ class Survey:
     done: float | None  # the share of the whole run that it covers, where that is known
 
     @property
+    def weighed(self) -> Workload:
+        """With each loop's share of the whole run, which has no more of those that are over."""
+        return (
+            self.workload.shrunk_before(self.end.loop, self.done) if self.end and self.done else self.workload
+        )
+
+    @property
     def length(self) -> float | None:
         """The seconds that the whole run would spend in its loops."""
-        return self.workload.seconds / self.done if self.done else None
+        return self.weighed.seconds / self.done if self.done else None
 
 
 class Runs:
@@ -78,9 +91,10 @@ class Runs:
         self.progress.on_run("checking results")
         self._run(version, patience, stop=stop, watch=watch)
 
-    def hurried(self, version: Version, look: float, patience: float) -> None:
+    def hurried(self, version: Version, look: float, patience: float) -> bool:
+        """Whether it came to its end."""
         self.progress.on_run("running to the end")
-        self._run(version, patience, look=look)
+        return self._run(version, patience, look=look)[1].stop is None
 
     def _run(self, version: Version, patience: float, **order: Any) -> tuple[SavedRun, Receipt]:
         left, target = self.seconds_left, self._target
@@ -92,7 +106,7 @@ class Runs:
             msgspec.json.encode(Order(command=command, module=target.module, **order))
         )
         status = self._shelter.run(
-            [sys.executable, "-m", "truestep.tune", str(folder)],
+            [sys.executable, "-c", _START, str(folder)],
             version.files,
             output := folder / "output",
             min(patience, left),
@@ -113,7 +127,8 @@ class Runs:
         if (outcome := run.recording.outcome) and outcome.ending not in ("finished", "limit"):
             error, at = outcome.error or "it was interrupted", f" at {outcome.where}" * bool(outcome.where)
             how = "ran out of memory" if any(part in error for part in _OUT_OF_MEMORY) else "crashed"
-            raise RunFailed(f"{how}{at} ({error})", version, _tail(output))
+            hint = ": tune gives it no input" * error.startswith("EOFError: EOF when reading")
+            raise RunFailed(f"{how}{at} ({error}{hint})", version, _tail(output))
         output.unlink()
         return run, receipt
 

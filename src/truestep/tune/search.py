@@ -10,14 +10,15 @@ from truestep.findings.trying import is_lower_precision, may_try
 from truestep.report.wording import loop_name
 from truestep.text import listed
 from truestep.tune.agenda import Agenda
-from truestep.tune.final import Final, from_trials
+from truestep.tune.final import Final
+from truestep.tune.interrupts import Interrupts
 from truestep.tune.joining import joined, share_out
 from truestep.tune.model import Gain, OutOfTime, RunFailed, Trial, Tuning
 from truestep.tune.runs import Runs
 from truestep.tune.stages import Stage
 from truestep.tune.trials import Trials
 from truestep.tune.versions import Version
-from truestep.tune.wording import named
+from truestep.tune.wording import fault, named
 
 # Shares of the budget, each with its least and most seconds.
 _LOOK = 1 / 20, 2.0, 300.0  # the first profile, which should see an epoch and its evaluation
@@ -32,35 +33,65 @@ class Search:
     tuning: Tuning
     budget: float
     lower_precision: bool
+    interrupts: Interrupts = field(default_factory=Interrupts)
     _stages: list[Stage] = field(default_factory=list)
+    _kept: list[list[Trial]] = field(default_factory=list)  # the edits that each stage has
 
     def run(self) -> None:
         """Fill in `tuning`, however it ends. Raises `InputError` if the script fails unedited."""
         trials, tuning, deadline = Trials(self._seconds(_TRIAL)), self.tuning, self.runs.deadline
-        self._until_stopped(lambda: self._search(trials, deadline))
-        if not self._stages:
-            return
-        first, last = self._stages[0], self._stages[-1]
-        if tuning.kept and trials.proven:
-            final = Final(first, last, trials.proven, tuning, trials.seconds)
-            from_trials(tuning, first)
-            self.runs.deadline = deadline
-            if tuning.ending != "interrupted":
-                self._until_stopped(lambda: final.measure(trials.scatter))
-            final.conclude()
-        self._finish(trials.proven if tuning.kept else None)
+        self._until_stopped(trials, lambda: self._search(trials, deadline))
+        self.runs.deadline = deadline
+        while tuning.kept and not self._measure(trials):
+            pass
+        if self._stages:
+            self._finish(trials.proven if tuning.kept else None)
 
-    def _until_stopped(self, work: Callable[[], None]) -> None:
+    def _measure(self, trials: Trials) -> bool:
+        """False if the patch failed, and has lost its last edits."""
+        assert trials.proven
+        tuning, first, kept = self.tuning, self._stages[0], self.tuning.kept
+        final = Final(first, self._stages[-1], trials.proven, tuning, trials.seconds)
+        self._until_stopped(trials, lambda: final.measure(trials.scatter))
+        if tuning.kept != kept:
+            return False
+        final.conclude()
+        return True
+
+    def _until_stopped(self, trials: Trials, work: Callable[[], None]) -> None:
+        tuning = self.tuning
+        if tuning.ending == "interrupted":
+            return
         try:
-            work()
+            with self.interrupts.allowed():
+                work()
         except KeyboardInterrupt:
-            self.tuning.ending = "interrupted"
+            tuning.ending = "interrupted"
         except OutOfTime:
-            self.tuning.ending = "budget"
+            tuning.ending = "budget"
         except RunFailed as failure:
-            if not self.tuning.kept:
-                raise InputError(f"{self.tuning.title} {failure}, unedited{_shown(failure.output)}") from None
-            self.tuning.warnings.append(f"The trials ended early: a version that had run before {failure}.")
+            if not tuning.kept:
+                raise InputError(f"{tuning.title} {failure}, unedited{_shown(failure.output)}") from None
+            if failure.version is self.original:
+                tuning.warnings.append(f"The trials ended early: the unedited script {failure}.")
+            else:
+                self._retreat(trials, f"in a later run, the script {failure}")
+        except Exception as error:
+            if not tuning.kept:
+                raise
+            tuning.warnings.append(f"The trials ended early: {fault(error)}.")
+
+    def _retreat(self, trials: Trials, reason: str) -> None:
+        """What fails now and then is not to be handed over. The last edits are the likeliest cause."""
+        if self.tuning.kept == self._kept[-1]:
+            del self._stages[-1], self._kept[-1]
+        for trial in self.tuning.kept:
+            if trial not in self._kept[-1]:
+                trial.kept, trial.reason = False, reason
+        trials.proven = self._stages[-1].version
+
+    def _advance(self, stage: Stage) -> None:
+        self._stages, self._kept = [*self._stages, stage], [*self._kept, self.tuning.kept]
 
     def _search(self, trials: Trials, deadline: float) -> None:
         survey = self.runs.survey(self.original, None, self._seconds(_LOOK), math.inf)
@@ -68,15 +99,14 @@ class Search:
         if not (survey.report.loops and survey.workload.seconds):
             self.tuning.warnings += survey.report.warnings
             return
-        self._stages.append(first := Stage(self.runs, self.original, survey))
+        self._advance(first := Stage(self.runs, self.original, survey))
         self.tuning.loop, self.tuning.length = loop_name(survey.report.loops[0]), survey.length
         self.tuning.before_ms = self.tuning.after_ms = first.workload.loops[first.workload.costliest].step_ms
-        self.tuning.unreached = survey.end is not None
         agenda = Agenda(self.tuning, self.lower_precision)
         agenda.begin(first)
         while agenda.ahead or agenda.hopeful:
             if stage := self._next(trials, agenda):
-                self._stages.append(stage)
+                self._advance(stage)
                 needed = Final(first, stage, stage.version, self.tuning, trials.seconds).seconds_needed
                 self.runs.deadline = deadline - min(needed, _FOR_THE_FINAL * self.budget)
                 agenda.begin(stage)
@@ -136,6 +166,7 @@ class Search:
             if each.kind == "fault" or is_lower_precision(each)
         ]
         if best:
+            tuning.unreached = not (tuning.kept == self._kept[-1] and self._stages[-1].has_ended)
             tuning.patch, tuning.root = best.patch, os.path.relpath(best.root, best.start)
             if changed := best.changed_on_disk():
                 tuning.warnings.append(

@@ -50,6 +50,7 @@ class Stage:
     runs: Runs
     version: Version
     survey: Survey
+    has_ended: bool = False  # a run of it has come to the script's end, perhaps with its loops cut short
     entrants: dict[Stop | None, Entrant] = field(default_factory=dict)
 
     @property
@@ -75,15 +76,16 @@ class Stage:
     ) -> Race:
         """`beyond` stands for the other version in the loops that the stop leaves out."""
         spare = own.timings[-1:] if reuses else []  # the last race's last run is as fresh as a new one
+        whole = self.survey.weighed
 
         def runner(run: Callable[[], Workload], rest: Workload) -> Runner:
             made: list[Workload] = []
 
             def times() -> list[float]:
                 made.append(run())
-                return [self.workload.scaled(each, own.timings[0], rest) for each in steadied(made)]
+                return [whole.scaled(each, own.timings[0], rest) for each in steadied(made)]
 
             return times
 
-        before = runner(lambda: spare.pop() if spare else own.time(), self.workload)
+        before = runner(lambda: spare.pop() if spare else own.time(), whole)
         return Race(scatter, before, runner(other.time, beyond))

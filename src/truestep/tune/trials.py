@@ -3,15 +3,16 @@
 from dataclasses import dataclass, field
 
 from truestep.capture.process.trial_limits import Stop
+from truestep.errors import InputError
 from truestep.findings.trying import is_lower_precision
 from truestep.text import duration
 from truestep.tune.checks import verdict_on
 from truestep.tune.model import Dropped, RunFailed, Trial, Verdict
 from truestep.tune.race import Outcome, Race, Scatter
-from truestep.tune.rehearsal import check_ending, check_pace, surveyed
+from truestep.tune.rehearsal import check_ending, check_loops, check_pace, surveyed
 from truestep.tune.stages import Entrant, Stage
 from truestep.tune.versions import Version
-from truestep.tune.wording import times
+from truestep.tune.wording import fault, times
 
 # Seconds. Imports vary by so much from run to run, and nobody minds it in a script that is worth tuning.
 FREE_START_UP = 2.0
@@ -35,6 +36,11 @@ class Trials:
             trial.reason = f"the script {failure}"
         except Dropped as reason:
             trial.reason = str(reason)
+        except InputError:
+            trial.kept, self.proven = False, stage.version
+            raise
+        except Exception as error:  # a fault of ours over one edit must not cost the others
+            trial.reason = fault(error)
         trial.kept, self.proven = False, stage.version
         return None
 
@@ -53,7 +59,7 @@ class Trials:
             raise Dropped(f"not run, as {duration(1000 * length)} of steps could not win back compiling")
         own = stage.entrant(stop := self.stop_for(stage, trial))
         edited = Entrant(stage.runs, version, stop, stage.patience(stop, trial.compiles))
-        race = stage.race(self.scatter, own, edited, stage.workload, reuses=is_screening)
+        race = stage.race(self.scatter, own, edited, stage.survey.weighed, reuses=is_screening)
         outcome = _timed(race, trial, is_screening)
         trial.start_up = edited.start_up - own.start_up
         trial.compiling = max(edited.timings[0].compiling - own.timings[0].compiling, 0.0)
@@ -65,13 +71,14 @@ class Trials:
             raise _unproven(trial)
         trial.kept, self.proven = True, version
         after = surveyed(stage, version, trial.compiles)
+        check_loops(stage.workload, after.workload, trial.loops)
         if stop != stage.survey.end:
             check_pace(stage.workload, after.workload)
             # Evaluation, or a short batch, is compiled anew.
             known = edited.timings[-1].compiling + stage.workload.compiling
             trial.compiling += max(after.workload.compiling - known, 0.0)
             _check_that_it_pays(trial, length)
-        check_ending(stage, after)
+        after.has_ended = check_ending(stage, after)
         return after
 
 

@@ -1,5 +1,6 @@
 """Gains and outcomes in words."""
 
+from truestep.errors import InputError
 from truestep.text import short_where
 from truestep.tune.model import Gain, Results, Trial
 
@@ -17,6 +18,13 @@ def ratio(value: float) -> str:
 
 def times(gain: Gain) -> str:
     return f"{ratio(gain.ratio)} times as fast ({ratio(gain.low)} to {ratio(gain.high)})"
+
+
+def fault(error: Exception) -> str:
+    """One of our own, as a clause."""
+    return (
+        str(error) if isinstance(error, InputError) else f"truestep failed ({type(error).__name__}: {error})"
+    )
 
 
 def named(name: str, where: str | None) -> str:

@@ -1,8 +1,8 @@
 """What a run spent on each loop, and which stretch of it a trial must repeat to time that."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +18,11 @@ _FEWEST_STEPS = 6  # the first is warm-up, the last may be cut, and one odd step
 _STRETCHED = 2.0
 # A block is shorter than a burst of other work, but evens out the turns that a loader's workers take.
 _MOST_BLOCKS, _STEPS_IN_A_BLOCK = 20, 3
+_NOISE = 0.15  # of a loop's time: what two single runs with windows may differ by
 
 
 class LoopTime(NamedTuple):
-    steps: int
+    steps: float  # whole, but in a workload that has been shrunk
     seconds: float  # as if every step went at the pace of those after the warm-up
     epochs: int
     began: float  # seconds into the run
@@ -39,15 +40,18 @@ class Workload:
     between: float  # seconds between their epochs
     compiling: float  # seconds in torch.compile's compiler
     whole: float  # seconds from the script's start to its end, without truestep's own
+    records: Sequence[LoopRecord] = ()
 
     @classmethod
     def of(cls, recording: Recording) -> "Workload":
-        records = grouped((LoopName.of(each), each) for each in real_loops(recording) if each.rows)
+        real = (each for each in real_loops(recording) if each.rows)
+        records = grouped((LoopName.of(each, recording.loops), each) for each in real)
         return cls(
             {name: _loop_time(own, recording.began) for name, own in records.items()},
             sum(time for own in records.values() for each in own for time in each.between.values()) / 1e9,
             sum(each.compiling for each in recording.loops) / 1e9,
             recording.seconds - recording.own_time / 1e9,
+            recording.loops,
         )
 
     @property
@@ -64,6 +68,17 @@ class Workload:
     def costliest(self) -> LoopName:
         return max(self.loops, key=lambda name: self.loops[name].seconds)
 
+    def shrunk_before(self, name: LoopName, share: float) -> "Workload":
+        """The loops that were over before that one began count for this share."""
+        began = self.loops[name].began if name in self.loops else -math.inf
+        loops = {
+            key: each._replace(steps=share * each.steps, seconds=share * each.seconds)
+            if each.ended <= began
+            else each
+            for key, each in self.loops.items()
+        }
+        return replace(self, loops=loops)
+
     def stop_for(self, names: Iterable[LoopName], seconds: float, end: Stop | None) -> Stop | None:
         """Where a run has spent about so long in the last of these loops to begin. This one went to `end`."""
         name = max(names, key=lambda name: self.loops[name].began)
@@ -78,7 +93,7 @@ class Workload:
         steps = max(seconds / pace, min(epoch, 1000 * seconds / (loop.step_ms or 1)), _FEWEST_STEPS)
         if loop.epochs > 1 and name.kind == "train" and epoch <= _STRETCHED * steps:
             steps = max(round(steps / epoch), 1) * epoch + 1
-        return Stop(name, min(math.ceil(steps), loop.steps))
+        return Stop(name, math.ceil(min(steps, loop.steps)))
 
     def seconds_until(self, stop: Stop | None) -> float:
         """From the first step."""
@@ -99,14 +114,22 @@ class Workload:
             for name, each in reference.loops.items()
             if name in self.loops
         }
-        usual = scales.get(reference.costliest, 1.0)
+        usual = scales[max(scales, key=lambda name: self.loops[name].seconds)] if scales else 1.0
         total = stretch.between * usual
         for name, each in stretch.loops.items():
             # An edit may join an evaluation's steps, or make it rarer, but never spares training any.
             steps = reference.loops[name].steps if name.kind == "train" and name in scales else each.steps
             total += each.seconds * steps / each.steps * scales.get(name, usual)
+        # The work of a loop that is no longer seen as one may have moved outside all loops.
+        if lost := [scale for name, scale in scales.items() if name not in stretch.loops]:
+            total += max(stretch.start_up - reference.start_up, 0.0) * max(lost)
         unreached = own.loops.keys() - reference.loops.keys() - stretch.loops.keys()
-        return total + sum(own.loops[name].seconds for name in unreached)
+        return total + sum(self._beyond_noise(name, own.loops[name].seconds) for name in unreached)
+
+    def _beyond_noise(self, name: LoopName, seconds: float) -> float:
+        """No interval covers the loops that a race does not reach, so chance there must not make a gain."""
+        before = self.loops[name].seconds if name in self.loops else seconds
+        return before if abs(seconds - before) < _NOISE * before else seconds
 
 
 def _loop_time(records: list[LoopRecord], began: int) -> LoopTime:

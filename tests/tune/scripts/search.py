@@ -21,4 +21,4 @@ def nearest(batch):
 if "compile" in EDIT:
     nearest = torch.compile(nearest, backend="eager")
 with torch.no_grad():
-    found = [nearest(batch) for batch in queries]
+    found = [nearest(batch) for batch in queries[: 7 if "cut-off" in EDIT else None]]

@@ -39,7 +39,12 @@ def _loops_in(frame: FrameType, code: UserCode) -> Iterator[Rounds | None]:
             if frame.f_code.co_name == "_inner_training_loop":
                 yield trainer.state.global_step, trainer.state.max_steps
             elif frame.f_code.co_name == "_fit_impl":
-                yield trainer.global_step, trainer.estimated_stepping_batches
+                # `max_steps` counts the steps of each optimizer, and an epoch's length does not.
+                total, epochs = trainer.estimated_stepping_batches, trainer.fit_loop.epoch_loop
+                yield (
+                    trainer.global_step if total == trainer.max_steps else epochs._batches_that_stepped,
+                    total,
+                )
     elif code.name_of(frame.f_code.co_filename):
         name = code.read(frame.f_code)
         for node in SourceFile(name, code.sources[name]).at(frame.f_lineno).path:

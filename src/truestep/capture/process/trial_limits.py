@@ -3,6 +3,7 @@
 import gc
 import sys
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from truestep.capture.facts.length import share_done
@@ -25,11 +26,21 @@ class LoopName(NamedTuple):
     file: str
     function: str
     kind: str | None
+    place: int = 0  # among the lines of such loops, in the order in which they first ran
 
     @classmethod
-    def of(cls, record: LoopRecord) -> "LoopName":
-        frame = record.frame
-        return cls(frame.file if frame else "", frame.function if frame else "", record.kind)
+    def of(cls, record: LoopRecord, earlier: Iterable[LoopRecord]) -> "LoopName":
+        """`earlier` are the run's loops in that order, and may go on past this one."""
+        frame, lines = record.frame, set[int]()
+        if frame is None:
+            return cls("", "", record.kind)
+        for each in earlier:
+            other = each.frame
+            if other and (other.file, other.function, each.kind) == (frame.file, frame.function, record.kind):
+                if other.line == frame.line:
+                    break
+                lines.add(other.line)
+        return cls(frame.file, frame.function, record.kind, len(lines))
 
 
 class Stop(NamedTuple):
@@ -46,7 +57,7 @@ class TrialLimits(RankLimits):
         super().__init__()
         self.stop, self._look = stop, look
         self.done: float | None = None  # the share of the whole run that a first look has seen
-        self._loops: set[LiveLoop] = set()
+        self._loops: dict[LiveLoop, None] = {}  # in order
         self._began = 0.0
         self._is_long: bool | None = None
         self._will_train: bool | None = None
@@ -55,15 +66,15 @@ class TrialLimits(RankLimits):
         return bool(self.stop or self._look)
 
     def last_step_of(self, loop: "LiveLoop") -> int | None:
-        if self.stop is None or LoopName.of(loop.record) != self.stop.loop:
+        if self.stop is None or self._name_of(loop) != self.stop.loop:
             return None
         return self.stop.steps - self._steps(loop) + loop.steps + loop.other_steps
 
     def reached(self, current: "Epoch | None") -> bool:
         if current is None or not current.settled:
             return False
-        loop, name = current.loop, LoopName.of(current.loop.record)
-        self._loops.add(loop)
+        loop, name = current.loop, self._name_of(current.loop)
+        self._loops[loop] = None
         if self.stop.loop != name if self.stop else not self._has_seen_enough(current):
             return False
         # An optimizer marks the end of a step, not its start, so its loop is one step further on.
@@ -80,8 +91,11 @@ class TrialLimits(RankLimits):
 
     def _steps(self, loop: "LiveLoop") -> int:
         """With those of its namesakes."""
-        name = LoopName.of(loop.record)
-        return sum(each.steps for each in {loop, *self._loops} if LoopName.of(each.record) == name)
+        others = [each for each in self._loops if each is not loop and each.record.kind == loop.record.kind]
+        return loop.steps + sum(each.steps for each in others if self._name_of(each) == self._name_of(loop))
+
+    def _name_of(self, loop: "LiveLoop") -> LoopName:
+        return LoopName.of(loop.record, (each.record for each in self._loops if each.is_real))
 
     def _has_seen_enough(self, current: "Epoch") -> bool:
         """A look ends in a loop that trains if it can, since a loop that is seen once may not come again."""

@@ -13,6 +13,7 @@ from truestep.capture.results.seen import Array, Fingerprint, Look, Seen
 _SAME_INPUT = 0.05  # more than any precision's rounding: such a call has been given another job
 _SOUGHT, _FOUND = 64, 0.95  # rows that are looked for on the other side, and the share that must be there
 _LONG = 32  # calls: one more or less in so many comes of where the run was stopped
+_BEFORE_COMPILED = 2  # calls: a warm-up or a prompt's may be seen, where a compiled function hides the rest
 
 Calls = dict[int, Fingerprint]  # by turn
 
@@ -59,6 +60,20 @@ def _pairs(base: Seen, other: Seen, group: Look, ours: Calls, theirs: Calls) -> 
         yield Pair(group._replace(turn=last), ours[min(ours)], None, _rows_apart(ours, theirs))
 
 
+def cut_off(base: Seen, other: Seen) -> tuple[int, int] | None:
+    """Both counts, if `other` makes the first calls alike and then no more, as after a hidden error."""
+    groups = _groups(other)
+    for group, ours in _groups(base).items():
+        theirs = groups.get(group, {})
+        fewer, count = (each.counts["output", group.name, group.update] for each in (other, base))
+        shared = [(ours[turn], theirs[turn]) for turn in ours.keys() & theirs.keys()]
+        later = {each.digest for turn, each in ours.items() if turn > fewer}
+        is_alike = len(shared) > _BEFORE_COMPILED and all(_are_near(*pair) for pair in shared)
+        if is_alike and later - {each.digest for each, _ in shared}:
+            return fewer, count
+    return None
+
+
 def calls_in_a_step(seen: Seen, model: str) -> int:
     """How often it is usually called between two updates. Calls beyond those evaluate it."""
     return median_low(
@@ -68,8 +83,10 @@ def calls_in_a_step(seen: Seen, model: str) -> int:
 
 def _same_input(base: Seen, other: Seen, output: Look) -> bool:
     ours, theirs = (each.prints.get(output._replace(kind="input", path=".0")) for each in (base, other))
-    if ours is None or theirs is None:
-        return True
+    return ours is None or theirs is None or _are_near(ours, theirs)
+
+
+def _are_near(ours: Fingerprint, theirs: Fingerprint) -> bool:
     if ours.shape != theirs.shape:
         return False
     return bool(np.linalg.norm(ours.sketch - theirs.sketch) <= _SAME_INPUT * ours.norm)

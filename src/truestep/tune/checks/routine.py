@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from truestep.capture.results.seen import Seen
 from truestep.text import counted
-from truestep.tune.checks.outputs import calls_in_a_step
+from truestep.tune.checks.outputs import calls_in_a_step, cut_off
 
 _SAME_SETTING = 1e-6  # a rate may be kept in single precision
 _STOPPED_APART = 1  # two runs may be stopped on either side of an update, a batch or a call
@@ -34,6 +34,8 @@ def other_counts(base: Seen, edited: Seen) -> str | None:
     lost = base.total("batch") - edited.total("batch")
     if min(lost, _calls_between_steps(base) - _calls_between_steps(edited)) > _STOPPED_APART:
         return f"it evaluates {lost:,} fewer batches"
+    if not base.updates and (calls := cut_off(base, edited)):
+        return "it stops after {:,} of the model's {:,} calls".format(*calls)
     return None
 
 
