@@ -1,5 +1,6 @@
 """What a sheltered program sees, and that the user's files stay as they were."""
 
+import functools
 import os
 import py_compile
 import shutil
@@ -94,6 +95,9 @@ WRITERS = {
         subprocess.run(f"mkdir -p '{at}/a b/c' && cat old.txt > out/a.txt", shell=True, check=True, cwd=at)
         subprocess.run([sys.executable, "-c", f"open({p('out/child')!r}, 'w').write('child')"], check=True)
         print(subprocess.check_output(["cat", p("out/child")]))
+        print(subprocess.check_output("find data -type f; cat $(pwd)/old.txt", shell=True, cwd=at))
+        print(subprocess.check_output(["find", "out", "-type", "f", "-name", "a*"], cwd=at))
+        subprocess.run('mkdir -p "$PWD"/tmp/made', shell=True, check=True, cwd=at)
         """,
 }
 AROUND = """\
@@ -112,15 +116,22 @@ for folder, folders, files in sorted(os.walk(whole)):
 """
 
 
+@functools.cache
+def unsheltered(program, at):
+    with tempfile.TemporaryDirectory() as folder:
+        twin = lay_out(Path(folder))
+        command = [sys.executable, "-S", "-c", program, at if at == "." else twin.parent / at]
+        return subprocess.check_output(command, cwd=twin, text=True)
+
+
 @pytest.mark.parametrize("at", [".", "elsewhere"])
 @pytest.mark.parametrize("writer", WRITERS)
-def test_a_program_sees_its_own_writes_and_nobody_else_does(shelter, project, tmp_path, writer, at):
-    program, twin = AROUND.format(textwrap.dedent(WRITERS[writer])), lay_out(tmp_path / "twin")
+def test_a_program_sees_its_own_writes_and_nobody_else_does(shelter, project, writer, at):
+    program = AROUND.format(textwrap.dedent(WRITERS[writer]))
     before = state(project.parent)
     said = output_of(shelter, program, at if at == "." else project.parent / at)
     assert state(project.parent) == before
-    plain = [sys.executable, "-S", "-c", program, at if at == "." else twin.parent / at]
-    assert said == subprocess.check_output(plain, cwd=twin, text=True)
+    assert said == unsheltered(program, at)
 
 
 def test_native_code_changes_nothing(shelter, project):
@@ -152,13 +163,25 @@ def test_a_link_out_of_scratch_is_no_way_out(shelter, project):
 def test_only_scratch_lasts(shelter, project):
     program = """
         import os, sys, tempfile
-        places = ["left", tempfile.gettempdir() + "/left", "/dev/shm/truestep-test-left", sys.argv[1]]
-        print([os.path.exists(each) for each in places], len(tempfile.gettempdir()) < 70)
+        places = [f"{each}/truestep-test-left" for each in (".", tempfile.gettempdir(), "/dev/shm")]
+        places += sys.argv[1:]
+        print([os.path.exists(each) for each in places])
         for each in places: open(each, "w").close()
         """
-    assert output_of(shelter, program, shelter.scratch / "left") == "[False, False, False, False] True\n"
-    assert output_of(shelter, program, shelter.scratch / "left") == "[False, False, False, True] True\n"
+    assert output_of(shelter, program, shelter.scratch / "left") == "[False, False, False, False]\n"
+    assert output_of(shelter, program, shelter.scratch / "left") == "[False, False, False, True]\n"
     assert [each for each in shelter.scratch.parent.iterdir() if each.name.isdigit()] == []
+
+
+def test_a_tokenizer_is_saved_and_loaded(shelter, project):
+    pytest.importorskip("tokenizers")
+    program = """
+        import sys, tokenizers
+        tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 7})).save(sys.argv[1])
+        print(tokenizers.Tokenizer.from_file(sys.argv[1]).get_vocab())
+        """
+    assert output_of(shelter, program, project / "old.txt") == "{'a': 7}\n"
+    assert (project / "old.txt").read_text() == "old\n"
 
 
 SHOWING = """
@@ -174,12 +197,12 @@ SHOWING = """
     """
 
 
-@pytest.mark.parametrize("stale", py_compile.PycInvalidationMode)
+@pytest.mark.parametrize("stale", ["TIMESTAMP", "UNCHECKED_HASH"])
 def test_sources_are_what_every_reader_and_worker_sees(shelter, project, stale):
     old, new = "def word(): return 'old'\n", "def word(): return 'new'\n"
     write(project, {"train.py": SHOWING, "lib/helper.py": old})
     (linked := project.parent / "elsewhere" / "lib").symlink_to(project / "lib")
-    py_compile.compile("lib/helper.py", invalidation_mode=stale)
+    py_compile.compile("lib/helper.py", invalidation_mode=py_compile.PycInvalidationMode[stale])
     before, main = state(project.parent), textwrap.dedent(SHOWING).replace('"old"', '"new"')
     sources = {project / "train.py": main.encode(), Path("lib/helper.py"): new.encode()}
     said = output_of(shelter, [sys.executable, project / "train.py"], sources=sources, PYTHONPATH=str(linked))

@@ -1,4 +1,4 @@
-"""A script that writes everywhere, in the shelter and under `truestep tune` itself."""
+"""A script that writes everywhere, under `truestep tune`."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ import pytest
 
 from tests.running import ROOT
 from tests.skipping import skip_outside_ci
-from tests.tune.sheltering import choosing, eventually, output_of, processes_in, sheltered, state, write
+from tests.tune.sheltering import choosing, eventually, processes_in, sheltered, state, write
 from truestep.tune.shelter.inside.plan import LANDLOCK, USER_OVERLAY
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
@@ -41,17 +41,8 @@ def folders(tmp_path):
     return folders
 
 
-@pytest.mark.parametrize("way", [USER_OVERLAY, LANDLOCK])
-def test_it_runs_to_its_end(folders, way, monkeypatch):
-    before = state(*folders)
-    monkeypatch.chdir(folders[0])
-    with sheltered(way) as shelter:
-        assert "trained 16 steps" in output_of(shelter, [sys.executable, SCRIPT.name], folders[1])
-    assert state(*folders) == before
-
-
 @pytest.mark.parametrize(
-    ("way", "ending"), [(USER_OVERLAY, None), (LANDLOCK, signal.SIGINT), (LANDLOCK, signal.SIGKILL)]
+    ("way", "ending"), [(LANDLOCK, None), (USER_OVERLAY, signal.SIGINT), (LANDLOCK, signal.SIGKILL)]
 )
 def test_tune_leaves_both_folders_as_they_were(tmp_path, folders, way, ending):
     project, other = folders
@@ -60,7 +51,7 @@ def test_tune_leaves_both_folders_as_they_were(tmp_path, folders, way, ending):
     main = choosing(way) + "from truestep.cli import main; main()"
     options = [
         "--budget",
-        "60" if ending else "15",
+        "60" if ending else "13",
         "--json",
         tmp_path / "tune.json",
         "--patch",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tune.sheltering import choosing, eventually, processes_in, sheltered, state, write
+from tests.tune.sheltering import choosing, eventually, output_of, processes_in, sheltered, state, write
 from truestep.tune.shelter.inside.plan import LANDLOCK, USER_OVERLAY
 
 pytestmark = [
@@ -68,8 +68,50 @@ def test_a_normal_end_and_a_time_limit(way, project):
     assert not processes_in(project) and not shelter.scratch.parent.exists()
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_shared_memory_of_a_killed_worker_goes_and_that_of_others_stays(way, project):
+    program = """
+        import ctypes, os, sys, time
+        made, tell = os.pipe()
+        if not (worker := os.fork()):
+            for name in (f"torch_{os.getpid()}_1_0", sys.argv[1]):
+                ctypes.CDLL(None).creat(f"/dev/shm/{name}".encode(), 0o600)
+            os.write(tell, b"1"); time.sleep(600)
+        os.read(made, 1); print(worker)
+        """
+    others = Path(f"/dev/shm/torch_{os.getpid()}_1_0")
+    with sheltered(way) as shelter:
+        try:
+            worker = int(output_of(shelter, program, others.name))
+            assert not Path(f"/dev/shm/torch_{worker}_1_0").exists()
+            assert others.exists() == (way == LANDLOCK)
+        finally:
+            others.unlink(missing_ok=True)
+
+
+def test_a_run_goes_on_to_its_end_while_the_caller_is_suspended(way, project):
+    """So Ctrl-Z cannot lengthen a step that is being timed."""
+    with sheltered(way):
+        line = "echo started; sleep 0.2; echo ended"
+    program = f"""{choosing(way)}from truestep.tune.shelter import Shelter; from pathlib import Path
+with Shelter() as shelter: print(shelter.run(["sh", "-c", {line!r}], {{}}, Path("output"), 60))"""
+    (output := project / "output").touch()
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdout=subprocess.PIPE, start_new_session=True
+    ) as caller:
+        try:
+            assert eventually(output.read_text)
+            os.killpg(caller.pid, signal.SIGSTOP)
+            assert eventually(lambda: "ended" in output.read_text())
+            os.killpg(caller.pid, signal.SIGCONT)
+            assert caller.communicate(timeout=60)[0] == b"0\n"
+        finally:
+            caller.kill()
+
+
+# A terminal signals the group. Any other signal that ends the caller is to the shelter as SIGKILL is.
+@pytest.mark.parametrize(
+    ("ending", "send"), [(signal.SIGINT, os.killpg), (signal.SIGHUP, os.killpg), (signal.SIGKILL, os.kill)]
+)
 def test_a_signal_to_the_caller(way, project, ending, send):
     with sheltered(way):
         before = state(project)

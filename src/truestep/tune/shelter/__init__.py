@@ -3,6 +3,7 @@
 import marshal
 import os
 import secrets
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from truestep.errors import InputError
 from truestep.tune.shelter import ways
 from truestep.tune.shelter.environment import variables
 from truestep.tune.shelter.inside.plan import LANDLOCK, MIRRORED, REDIRECT, Confinement
+from truestep.tune.shelter.inside.system import is_within
 
 # A Unix socket's path holds about 104 bytes. Our folders take 30 of them, and multiprocessing's names 32.
 _LONGEST_TEMPORARY = 40
@@ -36,10 +38,9 @@ class Shelter:
     def __enter__(self) -> "Shelter":
         if os.name != "posix":
             raise InputError("truestep tune needs Linux or macOS. On Windows, run it in WSL 2.")
-        temporary = os.path.realpath(tempfile.gettempdir())
-        if len(os.fsencode(temporary)) > _LONGEST_TEMPORARY and os.access("/tmp", os.W_OK):
-            temporary = os.path.realpath("/tmp")
-        self._home = Path(temporary, f"truestep-{secrets.token_hex(5)}")
+        self._temporary = os.path.realpath(tempfile.gettempdir())
+        parent = self._temporary if _suits(self._temporary) or not os.access("/tmp", os.W_OK) else "/tmp"
+        self._home = Path(os.path.realpath(parent), f"truestep-{secrets.token_hex(5)}")
         self.scratch = self._home / "scratch"
         self._janitor = _start("janitor", str(self._home), stdout=subprocess.DEVNULL)
         try:
@@ -96,6 +97,7 @@ class Shelter:
                 _stand_ins(sources, private),
                 sys.argv[1:],
                 os.getcwd(),
+                self._temporary,
                 str(self.scratch),
                 str(private),
                 float(seconds),
@@ -104,6 +106,12 @@ class Shelter:
                 os.getpid(),
             )
             return _watch(plan)
+
+
+def _suits(folder: str) -> bool:
+    """Our paths go into sockets' addresses and shells' lines, and programs copy or clear their project."""
+    is_plain = len(folder) <= _LONGEST_TEMPORARY and shlex.quote(folder) == folder
+    return is_plain and not is_within(folder, os.getcwd())
 
 
 def _watch(plan: Confinement) -> int | None:

@@ -23,15 +23,14 @@ def variables(scratch: Path, private: Path, mirrored: bool, given: Mapping[str, 
     result = {
         **os.environ,
         **_QUIET,
-        **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary)),
         "MLFLOW_TRACKING_URI": (temporary / "mlruns").as_uri(),
         "TORCHINDUCTOR_CACHE_DIR": str(compiled),
         "TRITON_CACHE_DIR": str(compiled / "triton"),
         "NUMBA_CACHE_DIR": str(scratch / "numba_cache"),
-        "TRUESTEP_SCRATCH": str(scratch),
         "TRUESTEP_MIRRORED": str(private) * mirrored,
     }
     if mirrored:  # where what a compiler or a driver writes cannot be redirected
+        result |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary))
         result["TORCH_EXTENSIONS_DIR"] = str(compiled / "extensions")
         result["CUDA_CACHE_PATH"] = str(scratch / "cuda_cache")
         result["PYTHONDONTWRITEBYTECODE"] = "1"

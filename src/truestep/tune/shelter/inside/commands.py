@@ -11,6 +11,8 @@ from .mirror import CONTENT, NAME, READ, Mirror
 _WRITERS = re.compile(r"cp|mv|rm|rmdir|mkdir|touch|tee|ln|rsync|tar|(un)?zip|g(un)?zip|truncate")
 # What a shell would take for one word: in quotes, or up to a character that it treats apart.
 _WORD = r"""(["'])(.*?)\1|([^\s"'<>|&;()=`]+)"""
+# `find` passes over the mirror's links unless told to follow them. It is told so only where it merely lists.
+_FIND, _ACTS = r"(^\s*|[|&;(`]\s*)find\s", r"-delete|-exec|-ok|\b(xargs|rm|mv)\b"
 _MOST_COPIED = 1 << 30  # bytes: a larger file is taken to be data that is only read
 
 
@@ -28,13 +30,18 @@ class Arguments:
             words[1] = self.of_shell(words[1])
         else:
             words = [self._word(word, bool(_WRITERS.fullmatch(name))) for word in words]
+        if name == "find" and not re.search(_ACTS, " ".join(words)):
+            words.insert(0, "-L")
         return [self._word(program, False) if "/" in program else program, *words]
 
     def of_shell(self, line: str) -> str:
         def replaced(found: re.Match[str]) -> str:
+            if line[: found.start()].endswith((")", "`", '"', "'")):  # the rest of a word, as in $(pwd)/tmp
+                return found[0]
             quote = found[1] or ""
             return quote + self._word(found[3] or found[2], True) + quote
 
+        line = line if re.search(_ACTS, line) else re.sub(_FIND, r"\g<0>-L ", line)
         return re.sub(_WORD, replaced, line)
 
     def _word(self, word: str, may_write: bool) -> str:

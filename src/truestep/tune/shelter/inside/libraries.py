@@ -18,6 +18,7 @@ _NATIVE: dict[str, list[tuple[str, int, str, int | None]]] = {
     "torch.jit._serialization": [("save", 1, "f", EMPTY), ("load", 0, "f", READ)],
     "torch.jit._script": [("RecursiveScriptModule.save", 1, "f", EMPTY)],
     "safetensors": [("serialize_file", 1, "filename", EMPTY), ("safe_open", 0, "filename", READ)],
+    "tokenizers": [("Tokenizer.save", 1, "path", EMPTY), ("Tokenizer.from_file", 0, "path", READ)],
     "h5py._hl.files": [("File.__init__", 1, "name", None)],
     "sqlite3.dbapi2": [("connect", 0, "database", CONTENT)],
     "cv2": [("imwrite", 0, "filename", EMPTY), ("imread", 0, "filename", READ)],
@@ -103,8 +104,8 @@ class Libraries:
 
 
 def _wrap(module: ModuleType, name: str, change: Function) -> None:
-    """`change` edits the arguments in place. A version of the library that lacks `name` is left alone."""
-    with suppress(AttributeError):
+    """`change` edits the arguments in place. A library that lacks `name`, or guards it, is left alone."""
+    with suppress(AttributeError, TypeError):
         *classes, last = name.split(".")
         owner = functools.reduce(getattr, classes, module)
         original = getattr(owner, last)

@@ -28,17 +28,20 @@ _CHUNK = 1 << 20  # bytes copied at a time
 
 
 class Mirror:
-    def __init__(self, private: str, scratch: str) -> None:
+    def __init__(self, private: str) -> None:
         self.root = f"{private}/files"
-        self._writable = (f"{private}/", f"{scratch}/")
+        self._temporary = f"{private}/tmp"
+        self._home = os.path.dirname(private)  # all that is the shelter's
         self._locking: set[int] = set()  # threads, which a signal handler or a finalizer may bring back here
 
-    def create(self) -> None:
+    def create(self, temporary: str) -> None:
+        """Jobs on clusters keep data in their `TMPDIR`, so the program's shows what the user's holds."""
         self._adopt(self.root, "/", NAME)
+        self._fill(self._temporary, temporary)
 
     def holds(self, place: str) -> bool:
         """Whether a place that `locate` gave is not the user's."""
-        return f"{place}/".startswith(self._writable)
+        return f"{place}/".startswith(f"{self._home}/")
 
     def shown(self, path: str) -> str:
         """As the program knows it."""
@@ -72,12 +75,9 @@ class Mirror:
 
     def _start(self, path: str) -> tuple[list[str], list[str]]:
         """The folders passed so far, and the names to go, the next one last."""
-        path, trail = self.shown(path), [self.root]
-        for folder in self._writable:
-            if f"{path}/".startswith(folder):
-                path, trail = path[len(folder) :], [self.root, folder[:-1]]
-                break
-        return trail, _names(path)
+        if self.holds(path := self.shown(path)):
+            return [self.root, self._home], _names(path.removeprefix(self._home))
+        return [self.root], _names(path)
 
     def _walk(self, path: str, need: int, follow: bool) -> str:
         trail, names = self._start(path)
@@ -150,7 +150,8 @@ class Mirror:
             return symlink(real, folder + _UNLISTED)
         with scandir(f"{real}/") as entries:
             for entry in entries:
-                self._link(entry.path, f"{folder}/{entry.name}", check=entry.is_symlink())
+                if entry.path != self._home:  # or a walk would come to the mirror, and through it everywhere
+                    self._link(entry.path, f"{folder}/{entry.name}", check=entry.is_symlink())
 
 
 def _copy(real: str, copy: FileIO) -> None:

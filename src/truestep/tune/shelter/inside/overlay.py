@@ -17,7 +17,7 @@ _MOST_COPIED = 1 << 20  # bytes: a larger file beside a mount point is read-only
 
 def enter(plan: Confinement) -> None:
     unprivileged = plan.way == USER_OVERLAY
-    words = [*plan.command, *plan.named, *plan.sources, *plan.environment.values()]
+    words = [*plan.command, *plan.named, *plan.sources, plan.temporary, *plan.environment.values()]
     folders = footholds(plan.folder, words) if unprivileged else set()
     _unshare(unprivileged)
     view = _View(plan.private, unprivileged, folders)
@@ -26,8 +26,10 @@ def enter(plan: Confinement) -> None:
         with suppress(OSError):
             if stat.S_ISSOCK(os.stat(socket).st_mode):
                 view.bind(socket, os.path.realpath(socket))
-    for folder in (plan.scratch, f"{plan.private}/tmp"):
-        view.bind(folder, folder)
+    view.bind(plan.scratch, plan.scratch)
+    view.bind(
+        f"{plan.private}/tmp", plan.private
+    )  # hides the layers, which cannot be read through themselves
     for path, stand_in in plan.sources.items():
         if not os.path.exists(view.root + path):
             os.makedirs(os.path.dirname(view.root + path), exist_ok=True)
@@ -106,7 +108,10 @@ class _View:
     def _read_only(self, path: str) -> None:
         self.bind(path, path)
         change = struct.pack("4Q", 1, 0, 0, 0)  # set MOUNT_ATTR_RDONLY
-        call("syscall", _MOUNT_SETATTR, _AT_CWD, self.root + path, _AT_RECURSIVE, change, len(change))
+        try:
+            call("syscall", _MOUNT_SETATTR, _AT_CWD, self.root + path, _AT_RECURSIVE, change, len(change))
+        except OSError as error:  # no caller may pass over this one, since the real files now lie open
+            raise RuntimeError(f"{path} cannot be made read-only ({error.strerror})") from error
 
     def _layer(self, path: str) -> str:
         """An empty folder for what is written under `path`. Workers' shared memory must stay memory."""

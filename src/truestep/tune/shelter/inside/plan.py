@@ -14,6 +14,7 @@ class Confinement(NamedTuple):
     sources: dict[str, str]  # a real path, and the file in `private` that stands in for it
     named: list[str]  # the caller's arguments, among which may be folders that the program writes to
     folder: str  # in which the program starts
+    temporary: str  # the user's folder for temporary files
     scratch: str
     private: str  # the run's own folder, which goes when it ends
     seconds: float

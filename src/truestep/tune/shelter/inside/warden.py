@@ -6,6 +6,7 @@ The end of its input means that the caller has given up, or is dead.
 
 import marshal
 import os
+import re
 import select
 import signal
 import sys
@@ -24,6 +25,8 @@ _TIDIERS, _TIDYING_S = (
     (b"multiprocessing.resource_tracker", b"loky.backend.resource_", b"torch_shm_manager"),
     3,
 )
+# What torch's workers and OpenMP leave in /dev/shm if they are killed, each named after its process.
+_LEFT = re.compile(r"(?:torch|__KMP_REGISTERED_LIB)_(\d+)(?:_\d+)*")
 _LOOK_S = 0.25  # between looks at the caller, whose forked children would keep the input open after its death
 
 
@@ -41,13 +44,16 @@ def main() -> None:
     if sys.platform == "linux":
         call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that a process that detaches is still our child
     complaints, complain = os.pipe()
+    earlier, ended = _shared_memory(), set[int]()
     if not (program := os.fork()):
         _become(plan, complain)
     os.close(complain)
     try:
-        status = _wait(plan, program, woken)
+        status = _wait(plan, program, woken, ended)
     finally:
-        _end_all(program, _TIDYING_S * (plan.way in MIRRORED))
+        _end_all(program, _TIDYING_S * (plan.way in MIRRORED), ended)
+        if plan.way in MIRRORED:
+            _remove_left(_shared_memory() - earlier, ended)
         remove(plan.private)
     with suppress(BrokenPipeError):
         os.write(1, marshal.dumps(os.read(complaints, select.PIPE_BUF).decode() or status))
@@ -88,8 +94,8 @@ def _enter_mirror(plan: Confinement) -> list[str]:
     from . import commands, landlock
     from .mirror import CONTENT, NAME, Mirror
 
-    mirror = Mirror(plan.private, plan.scratch)
-    mirror.create()
+    mirror = Mirror(plan.private)
+    mirror.create(plan.temporary)
     for path, stand_in in plan.sources.items():
         place = mirror.locate(path, NAME)
         os.makedirs(os.path.dirname(place), exist_ok=True)
@@ -100,24 +106,26 @@ def _enter_mirror(plan: Confinement) -> list[str]:
     return commands.Arguments(mirror).of_command(plan.command)
 
 
-def _wait(plan: Confinement, program: int, woken: int) -> int | None:
+def _wait(plan: Confinement, program: int, woken: int, ended: set[int]) -> int | None:
     deadline = time.monotonic() + plan.seconds
     while (left := deadline - time.monotonic()) > 0 and os.getppid() == plan.caller:
         ready = select.select([0, woken], [], [], min(left, _LOOK_S))[0]
         if 0 in ready or (woken in ready and set(os.read(woken, select.PIPE_BUF)) & set(ENDINGS)):
             break
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == program:
-                return os.waitstatus_to_exitcode(ended[1])
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended.add(child[0])
+            if child[0] == program:
+                return os.waitstatus_to_exitcode(child[1])
     return None
 
 
-def _end_all(program: int, grace: float) -> None:
+def _end_all(program: int, grace: float, ended: set[int]) -> None:
     """The children of each that dies become ours, and are next."""
     deadline = time.monotonic() + grace
     with suppress(ChildProcessError):
         while True:
-            if os.waitpid(-1, os.WNOHANG)[0]:
+            if dead := os.waitpid(-1, os.WNOHANG)[0]:
+                ended.add(dead)
                 continue
             for child in _children() if sys.platform == "linux" else [program]:
                 with suppress(OSError):
@@ -127,6 +135,19 @@ def _end_all(program: int, grace: float) -> None:
     if sys.platform != "linux":
         with suppress(OSError):
             os.killpg(program, signal.SIGKILL)
+
+
+def _shared_memory() -> set[str]:
+    with suppress(OSError):
+        return set(os.listdir("/dev/shm"))
+    return set()
+
+
+def _remove_left(new: set[str], ended: set[int]) -> None:
+    for name in new:
+        if (found := _LEFT.fullmatch(name)) and int(found[1]) in ended:
+            with suppress(OSError):
+                os.unlink(f"/dev/shm/{name}")
 
 
 def _tidies(child: int) -> bool:

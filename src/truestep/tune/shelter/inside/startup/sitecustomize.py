@@ -12,7 +12,7 @@ def _install() -> None:
     package = sys.modules[_PACKAGE] = type(sys)(_PACKAGE)
     package.__path__ = [os.path.dirname(_HERE)]
     if private := os.environ.get("TRUESTEP_MIRRORED"):
-        mirror = import_module(f"{_PACKAGE}.mirror").Mirror(private, os.environ["TRUESTEP_SCRATCH"])
+        mirror = import_module(f"{_PACKAGE}.mirror").Mirror(private)
         redirect, libraries = import_module(f"{_PACKAGE}.redirect"), import_module(f"{_PACKAGE}.libraries")
         redirect.Redirect(mirror).install()
         libraries.Libraries(mirror).install()
