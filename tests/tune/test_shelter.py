@@ -247,6 +247,13 @@ def test_streams_status_and_environment(shelter, project):
     assert cache.parent == shelter.scratch and cache.name.startswith("torchinductor_")
 
 
+def test_a_refusal_that_may_be_ours_is_explained(project):
+    with sheltered(LANDLOCK) as shelter:
+        output = shelter.scratch / "output"
+        assert shelter.run([sys.executable, "-S", "-c", "open('old.txt', 'w')"], {}, output, 60) == 1
+        assert output.read_text().splitlines()[-1].startswith('"Permission denied" may come from how')
+
+
 def test_a_daemons_socket_answers(shelter, project):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as server:
         server.bind(f"{folder}/socket")

@@ -105,7 +105,9 @@ class Shelter:
                 self._janitor.stdin.fileno(),
                 os.getpid(),
             )
-            return _watch(plan)
+            status = _watch(plan)
+        ways.own_up(self._way, output)
+        return status
 
 
 def _suits(folder: str) -> bool:

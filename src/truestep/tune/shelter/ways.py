@@ -1,5 +1,6 @@
 """The ways to keep a program from the user's files, and the proof that one works here."""
 
+import errno
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +14,13 @@ from truestep.tune.shelter.inside.system import is_within, mount_points
 Run = Callable[[Sequence[str], Mapping[Path, bytes], Path, float], int | None]
 
 IN_SHARED_MEMORY = "it must leave /dev/shm open to loader workers, and this folder is there"
+# The errors that each way gives a program which would otherwise have run.
+_REFUSALS = {
+    OVERLAY: (errno.EROFS,),
+    USER_OVERLAY: (errno.EROFS, errno.EOVERFLOW),
+    LANDLOCK: (errno.EACCES,),
+}
+_LAST_BYTES = 2000  # of a program's output: enough for the error that ended it
 _PROBE_S = 20  # it takes a twentieth of a second, unless a network's mount hangs
 # Under -S, so that no Python layer helps. An overlay must also let a folder be removed and made again.
 _PROBE = """
@@ -71,6 +79,17 @@ def flaw(way: str, run: Run, home: Path) -> str | None:
     if way == LANDLOCK and is_within(os.getcwd(), "/dev/shm"):
         return IN_SHARED_MEMORY
     return None
+
+
+def own_up(way: str, output: Path) -> None:
+    """Add a line to an output that ends in an error which may be our doing."""
+    with output.open("r+b") as file:
+        file.seek(max(output.stat().st_size - _LAST_BYTES, 0))
+        last = file.read().decode(errors="replace")
+        for error in map(os.strerror, _REFUSALS.get(way, ())):
+            if error in last:
+                line = f'"{error}" may come from how truestep protects your files ({way}).'
+                file.write(f"\n{line}\n".encode())
 
 
 def _state(folder: Path) -> dict[Path, tuple[int, ...]]:
