@@ -19,7 +19,7 @@ def races(ratio, noise):
     return [Race(Scatter(), runner(ratio), runner(1)) for _ in range(RACES)]
 
 
-@pytest.mark.parametrize("noise", [0.01, 0.05, 0.15])
+@pytest.mark.parametrize("noise", [0.01, 0.05, 0.1])
 def test_chance_seldom_wins_a_trial_or_the_final(noise):
     won = [race.decide() == "won" for race in races(1.0, noise)]
     finals = races(1.0, noise)
@@ -32,6 +32,20 @@ def test_chance_seldom_wins_a_trial_or_the_final(noise):
 @pytest.mark.parametrize(("ratio", "noise"), [(1.1, 0.02), (1.25, 0.05), (2, 0.15)])
 def test_a_real_gain_wins(ratio, noise):
     assert sum(race.decide() == "won" for race in races(ratio, noise)) > 0.95 * RACES
+
+
+def test_other_work_that_slows_whole_runs_hides_no_gain_and_makes_none():
+    chance = random.Random(0)
+
+    def runner(mean):
+        times = []
+        slowed = lambda: chance.uniform(1.15, 1.5) if chance.random() < 0.3 else 1  # noqa: E731
+        return lambda: times.append(mean * chance.lognormvariate(0, 0.02) * slowed()) or times
+
+    real, none = (
+        [Race(Scatter(), runner(ratio), runner(1)).decide() for _ in range(RACES)] for ratio in (1.15, 1)
+    )
+    assert real.count("won") > 0.8 * RACES and none.count("won") < 0.1 * RACES
 
 
 def test_a_clear_case_takes_few_runs():

@@ -14,15 +14,20 @@ Runner = Callable[[], Sequence[float]]  # makes a run, and gives the times of al
 
 _LEAST_GAIN = 1.03  # a smaller one is not worth a change to the code
 # Until runs have been repeated, they are taken to scatter by this much, on the evidence of so many.
-_PRIOR_SCATTER, _PRIOR_RUNS = 0.05, 2
+_PRIOR_SCATTER, _PRIOR_RUNS = 0.06, 2
+_DISTURBED = 0.4  # of the runs, the slowest, are left out: other work can outlast a run, and only adds time
 _SURELY = 1.01  # the interval must lie above this: it is looked at after each run, which favours chance
 _PLAINLY = 1.15  # below this it takes a third run, since two say little of how runs scatter
 _HOPELESS = 0.7  # no noise makes a gain look like this
 _SMALL = 1.25  # lesser gains are proven more cheaply together than one by one
 _HOPE = 1.05  # an edit is given up once its gain would not reach this even with one standard error more
-_MOST_RUNS, _MOST_FINAL_RUNS = 5, 8  # of each version: the interval then narrows too slowly for the cost
+_MOST_RUNS, _MOST_FINAL_RUNS = 7, 10  # of each version: the interval then narrows too slowly for the cost
 FEWEST_FINAL_RUNS = 3  # of each, so that the final interval rests on its own runs
 _PRECISE = 0.05  # of the time, either way: the final interval need be no narrower
+
+
+def _quickest(times: Sequence[float]) -> list[float]:
+    return sorted(times)[: len(times) - int(_DISTURBED * len(times))]
 
 
 @dataclass
@@ -34,8 +39,10 @@ class Scatter:
     def variance(self, groups: Sequence[Sequence[float]] | None = None) -> tuple[float, int]:
         """With its degrees of freedom."""
         groups = [each for each in (self.groups if groups is None else groups) if each]
-        squares = sum((value - fmean(each)) ** 2 for each in groups for value in each)
-        freedom = _PRIOR_RUNS + sum(len(each) - 1 for each in groups)
+        # As in Yuen's test: a run that is left out counts as the slowest that is not.
+        capped = [[min(value, _quickest(each)[-1]) for value in each] for each in groups]
+        squares = sum((value - fmean(each)) ** 2 for each in capped for value in each)
+        freedom = _PRIOR_RUNS + sum(len(_quickest(each)) - 1 for each in groups)
         return (_PRIOR_RUNS * _PRIOR_SCATTER**2 + squares) / freedom, freedom
 
 
@@ -93,9 +100,9 @@ class Race:
             kept[:] = map(math.log, times)
 
     def _ratio(self) -> float:
-        return math.exp(fmean(self._times[0]) - fmean(self._times[1]))
+        return math.exp(fmean(_quickest(self._times[0])) - fmean(_quickest(self._times[1])))
 
     def _error(self) -> tuple[float, int]:
         """A few runs can agree by luck, and one version can be noisier than the others."""
         variance, freedom = max(self._scatter.variance(), self._scatter.variance(self._times))
-        return math.sqrt(sum(variance / len(each) for each in self._times)), freedom
+        return math.sqrt(sum(variance / len(_quickest(each)) for each in self._times)), freedom
