@@ -8,6 +8,8 @@ import truestep
 from tests.findings.harm import edited, variables_of
 from tests.findings.reading import reported
 from truestep.capture.facts.dataset_state import names_read
+from truestep.findings.fixes import batching
+from truestep.findings.model import Explained
 from truestep.findings.options.inputs import input_options
 
 LOOP = "\nfor epoch in range(2):\n    for batch in loader:\n        learn(x, y)\n"
@@ -88,6 +90,14 @@ for step, batch in enumerate(loader):
 """
     options = input_options(saved(body).report.loops[0])
     assert any("cache=True" in each.fix.code for each in options) == (count == 64)
+
+
+def test_a_cache_that_would_not_fit_is_a_sketch(saved, monkeypatch):
+    recorded = saved(BUSY + "loader = DataLoader(Busy(), 4)" + LOOP)
+    for size in 1e3, 1e9:
+        monkeypatch.setattr(batching, "_batch_bytes", lambda _, size=size: size)
+        fix = batching.handover_of(recorded.report.loops[0].fetching, Explained()).fix
+        assert "cache=True" in fix.code and bool(fix.edits) == (size < 1e9)
 
 
 class Rows(TensorDataset):

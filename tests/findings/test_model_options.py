@@ -10,6 +10,7 @@ from msgspec import structs
 
 from tests.findings.harm import edited
 from tests.findings.test_settings import GATED, PREAMBLE, assert_same_model, script
+from truestep.findings.options import cpu, options
 from truestep.findings.options.models import model_options
 from truestep.source import Source
 from truestep.trace.saved.peaks import MeasuredPeak
@@ -70,6 +71,12 @@ def test_options_for_the_cpu_follow_the_recording_and_are_offered_once(large):
     assert not {"onednn-products", "page-faults"} & offered(with_record(large, on_device=True)).keys()
 
 
+def test_an_option_that_fails_costs_only_itself(large, monkeypatch):
+    before = {each.id for each in options(large)}
+    monkeypatch.setattr(cpu, "_large_product", None)
+    assert {each.id for each in options(large)} == before - {"onednn-products"} != before
+
+
 KERNELS = """
 from itertools import product
 
@@ -99,6 +106,15 @@ with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as
 ran = {each.name for each in profile.events()}
 assert "aten::uniform_" in ran and ("mkldnn::_linear_pointwise" in ran) == torch.backends.mkl.is_available()
 assert torch.equal(*(torch.empty(99).bernoulli_(generator=torch.Generator().manual_seed(1)) for _ in "ab"))
+
+use_onednn_products(), use_uniform_masks()  # as when the script is also imported
+for wrong in lambda: x @ x[1:], lambda: x @ x.double(), lambda: torch.mm(x[0], x), lambda: x.bernoulli_(1.5):
+    try:
+        wrong()
+    except RuntimeError as error:
+        assert any(word in str(error) for word in ("shapes", "same dtype", "matrix", "[0, 1]")), error
+    else:
+        raise AssertionError
 """
 
 

@@ -121,7 +121,19 @@ def test_a_penalty_is_taken_over_all_weights_at_once_only_if_it_adds_up(body, ad
         program.assert_same(fix)
 
 
-@pytest.mark.parametrize("change", ["pass", "x[0] += 1", "x = x + 1", "y.zero_()", "x.data.zero_()"])
+UNCOUNTED = [
+    "x.data.zero_()",
+    "for each in [x]: each.data.copy_(each + 1)",
+    "for each in [x]: each.data = each + 1",
+    "x = x if step else torch.from_numpy(array); array += 1",
+    "x = x if step else torch.as_tensor(array[:2]); array[0] = step",
+    "torch.jit.trace(head, x)",
+]
+
+
+@pytest.mark.parametrize(
+    "change", ["pass", "x[0] += 1", "x = x + 1", "y.zero_()", "head.bias.data.zero_()", *UNCOUNTED]
+)
 def test_a_result_is_remembered_only_until_it_or_its_input_changes(change):
     program = Program(f"""
         out = []
@@ -132,7 +144,7 @@ def test_a_result_is_remembered_only_until_it_or_its_input_changes(change):
         """)
     line = program.at("exp")
     fix = remembered(program.source, line, {line.statement}, ())
-    assert bool(fix) != (".data" in change)
+    assert bool(fix) != (change in UNCOUNTED)
     if fix:
         program.assert_same(fix)
         assert tried(program.text, fix).count("remembered(work, x)") == 1
@@ -231,6 +243,14 @@ def test_a_layer_may_keep_its_graph_only_if_no_call_has_another(inside, after, i
     made = program.at("GCNConv")
     layer = made.file, made.statement.targets[0]
     assert is_always_given_the_same(program.source, program.at("model = "), layer) == is_same
+
+
+@pytest.mark.parametrize("inside", ["pass", "x = x * scale"])
+def test_a_layer_that_keeps_features_needs_the_same_ones_too(inside):
+    program = Program(GRAPH.format(inside=inside, after="pass"))
+    made = program.at("GCNConv")
+    layer = made.file, made.statement.targets[0]
+    assert is_always_given_the_same(program.source, program.at("model = "), layer, 0) == (inside == "pass")
 
 
 def test_padding_is_cut_off_at_the_call_unless_each_positions_result_is_read():

@@ -27,6 +27,8 @@ EXACT = {
     "an array": "result = torch.tensor([[float(v) for v in row] for row in array[:40]])",
     "two lists of two types": "result = torch.tensor(arrays), torch.tensor(wide.repeat(50, 1).tolist())",
     "picked rows": "result = torch.stack([guesses[at] for at in picks])",
+    "rows picked by a set": "table, keys = guesses.repeat(8), set(range(480))\n"
+    "result = torch.stack([table[at] for at in keys])",
     "converted rows": "result = torch.stack([torch.tensor(each, dtype=torch.float32) for each in arrays])",
     "a helper whose calls were all seen": "first = convert(arrays[:200])\nresult = first, convert(arrays)",
     "between functions": "first, second = listed()\nresult = torch.tensor(first), torch.as_tensor(second)",

@@ -194,3 +194,13 @@ def test_a_loop_that_waits_for_the_gpu_is_left_to_the_rules_on_waits(saved):
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_other_loops_are_left_alone(saved, name):
     assert not found(run(saved, NEAR_MISSES[name]).report, "small-tensor-loop")
+
+
+@pytest.mark.parametrize("effect", ["pass", "heads.last = row", "row = row + noise.normal()"])
+def test_a_loop_is_mapped_only_if_its_rounds_neither_store_nor_draw(saved, effect):
+    script = SCRIPT.replace(
+        "def score(row):", f"noise = np.random.default_rng(0)\ndef score(row):\n    {effect}"
+    )
+    code = textwrap.indent(SLOW["a helper and a total"][1], "    ")
+    report = saved("import numpy as np" + script.format(code=code)).report
+    assert bool(only(report, "small-tensor-loop").fix.to_try) == (effect == "pass")

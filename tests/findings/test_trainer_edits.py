@@ -51,7 +51,10 @@ def with_options(text, options, setting=set_training_arguments):
     [
         ("given = hf.Seq2SeqTrainingArguments('out')", {"bf16": "True"}, "Arguments('out', bf16=True)"),
         ("class Own(TrainingArguments): pass\ngiven = Own()", {"bf16": "True"}, "Own(bf16=True)"),
-        ("given = TrainingArguments(**config)", {"bf16": "True"}, '(**{**config, "bf16": True})'),
+        ("given = TrainingArguments(**config)", {"bf16": "True"}, '(**{"bf16": True, **config})'),
+        ("given = TrainingArguments(**config)", {WORKERS: "2"}, f'(**{{**config, "{WORKERS}": 2}})'),
+        ("given = TrainingArguments(torch_compile=flags.compile)", {"torch_compile": "True"}, None),
+        ("given = load()", {"optim": '"adamw_torch_fused"'}, None),
         ("given = TrainingArguments(a=1)\nother = TrainingArguments()", {"bf16": "True"}, "(a=1, bf16=True)"),
         (f"given = TrainingArguments({WORKERS}=count)", {KEEPING: "True"}, f"{KEEPING}=bool(count)"),
         (f"given = TrainingArguments({WORKERS}=2, {KEEPING}=True)", {WORKERS: "0", KEEPING: "False"}, "=0)"),

@@ -133,7 +133,7 @@ def test_a_loop_that_trains_and_evaluates_by_turns_keeps_its_gradients_to_train(
     recorded = saved(body, START)
     finding = only(recorded.report, "grad-in-evaluation")
     assert finding.where == recorded.script.where("cause")
-    assert finding.fix.edits and "set_grad_enabled(bool(training))" in finding.fix.code
+    assert finding.fix.edits and "(torch.is_grad_enabled() and bool(training))" in finding.fix.code
 
 
 GROWS = """

@@ -4,19 +4,19 @@ import ast
 import builtins
 import re
 from collections import Counter
+from collections.abc import Collection
 
+from truestep.analysis.code.changes import may_change
 from truestep.analysis.views.fetching import DatasetLine, Fetching
 from truestep.analysis.views.statements import Statement
 from truestep.source import (
     FunctionNode,
-    LoopNode,
     SourceFile,
     SourceLine,
     bound_by,
     called,
     calls_in,
     names_in,
-    own_nodes,
 )
 
 # Methods of tensors, arrays, pictures, strings and dictionaries that leave them as they are.
@@ -26,7 +26,6 @@ _READS = {
     *("mean", "std", "sum", "min", "max", "add", "sub", "mul", "div", "clamp", "abs", "log", "sqrt"),
     *("items", "keys", "values", "split", "strip", "lower", "format"),
 }
-_WRITES = {"append", "extend", "insert", "pop", "remove", "clear", "update", "sort", "reverse", "fill"}
 
 # They keep no state but that of the global generators, which workers seed and Loader watches.
 _STATELESS = ("torch.", "torchvision.", "numpy.", "PIL.", "cv2.", "math.", "json.", "os.path.", "random.")
@@ -144,8 +143,9 @@ def is_steady(fetching: Fetching) -> bool:
     methods = [node for node in dataset.body if isinstance(node, FunctionNode) and node.name != "__init__"]
     nodes = [node for method in methods for node in ast.walk(method)]
     local = {name for node in nodes if (name := bound_by(node))}
-    attributes |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and _root(node) == "self"}
     outer = {node.id for node in nodes if isinstance(node, ast.Name)} - local
+    owners = {"self", *(name for name in outer if not file.imported(ast.Name(name)))}
+    attributes |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and _root(node) in owners}
     if facts.iterable or is_changed(fetching, attributes, outer):
         return False
     # A transform of the user's, or a helper, may do anything.
@@ -170,52 +170,16 @@ def is_steady(fetching: Fetching) -> bool:
 
 def may_be_copied(fetching: Fetching) -> bool:
     """Whether workers, each with a copy of the dataset for as long as it lives, give the same samples."""
-    reads = set(fetching.facts.reads or ())
-    if fetching.facts.reads is None or fetching.facts.iterable:
+    if (reads := fetching.facts.reads) is None or fetching.facts.iterable:
         return is_steady(fetching)
-    return is_steady(fetching) or not (is_changed(fetching, reads) or _changes_variable(fetching, reads))
+    return is_steady(fetching) or not is_changed(fetching, reads, reads)
 
 
-def _changes_variable(fetching: Fetching, names: set[str]) -> bool:
-    """Whether a loop, or a function whose own it is not, changes a variable with one of these names."""
-    for file in fetching.loop.source.files.values():
-        for node in filter(None, map(_changed_by, file.parents)):
-            while isinstance(node, ast.Subscript | ast.Attribute):
-                node = node.value
-            if isinstance(node, ast.Name) and node.id in names and not file.imported(node):
-                around, scope = list(file.above(node)), file.variable(node)[0]
-                function = next((each for each in around if isinstance(each, FunctionNode)), file.tree)
-                if function is not scope or (
-                    scope is file.tree and any(isinstance(n, LoopNode) for n in around)
-                ):
-                    return True
-    return False
-
-
-def is_changed(fetching: Fetching, attributes: set[str], variables: set[str] | None = None) -> bool:
-    """Whether a loop, or a method other than `__init__`, assigns to one of these or changes it in place."""
-    for file in fetching.loop.source.files.values():
-        for scope in ast.walk(file.tree):
-            method = isinstance(scope, FunctionNode) and scope.name != "__init__"
-            if not (method or isinstance(scope, LoopNode)):
-                continue
-            for node in filter(None, map(_changed_by, own_nodes(scope))):
-                while isinstance(node, ast.Subscript):
-                    node = node.value
-                if getattr(node, "attr", "") in attributes:
-                    return True
-                if not method and getattr(node, "id", "") in (variables or ()):
-                    return True
-    return False
-
-
-def _changed_by(node: ast.AST) -> ast.AST | None:
-    match node:
-        case ast.Call(args=[shuffled]) if called(node) == "shuffle":
-            return shuffled
-        case ast.Call(ast.Attribute(owner, name)) if name in _WRITES or re.search("(?<!_)_$", name):
-            return owner
-    return node if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) else None
+def is_changed(fetching: Fetching, attributes: Collection[str], variables: Collection[str] = ()) -> bool:
+    """Whether one of these may be assigned to, or changed in place, once the loader has been made."""
+    loop = fetching.loop
+    since = next(iter(loop.stacks.frames(fetching.loader.made)), loop.frame)
+    return may_change(loop.source, since, attributes, variables)
 
 
 def _root(node: ast.expr) -> str:

@@ -2,7 +2,9 @@
 
 import ast
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
+from truestep.analysis.code.changes import changes_in, holders
 from truestep.source import Source, SourceFile, called, calls_in, last_name, names_in, walk
 
 _LIBRARIES = ("torch", "math.", "numpy.pi")
@@ -20,6 +22,8 @@ _DRAWING = (
 )
 _VIEWS = ("T", "mT", "real", "imag")
 _UNTRACKED = ("data", "numpy")  # torch does not count the changes that are made through these
+_STATISTICS = ("running_mean", "running_var")  # nor those that batch norm makes
+_SHARING = ("from_numpy", "as_tensor", "asarray", "frombuffer", "Tensor")  # the ends of their names
 # With these, not all that is named is read, or exists.
 _CHOOSING = (ast.IfExp, ast.BoolOp, ast.comprehension, ast.Lambda, ast.NamedExpr, ast.Yield, ast.Await)
 
@@ -55,8 +59,32 @@ def inputs_of(source: Source, file: SourceFile, statements: Sequence[ast.stmt]) 
     for statement in statements:
         found |= {ast.unparse(e): e for e in _leaves(file, statement) if not names_in(e) & own}
         own |= names_in(statement, ast.Store)
-    uses = (use for each in found.values() for use in source.namesakes(file, each))
-    return None if any(last_name(at.parents[e]) in _UNTRACKED for at, e in uses) else list(found.values())
+    named = {last_name(at.parents[e]) for each in found.values() for at, e in source.namesakes(file, each)}
+    is_untracked = named & {*_UNTRACKED} or any(last_name(each) in _STATISTICS for each in found.values())
+    return None if is_untracked or _writes_unseen(source) else list(found.values())
+
+
+def _writes_unseen(source: Source) -> bool:
+    """To any tensor at all: through the `.data` of a variable, or to an array whose memory a tensor has."""
+    shared = {
+        node
+        for file, call in source.calls()
+        if call.args and file.imported(call.func).startswith("torch.") and called(call).endswith(_SHARING)
+        for holder in islice(holders(call.args[0]), 1)
+        for _, node in source.namesakes(file, holder)
+    }
+    for file, changed in changes_in(source):
+        is_in_place = isinstance(file.parents.get(changed), ast.AugAssign)
+        for node in holders(changed):
+            match node:
+                case ast.Attribute(ast.Name() | ast.Subscript() as owner, "data") if (
+                    last_name(owner) != "self"
+                ):
+                    return True
+                case ast.Name(_, use) | ast.Attribute(_, _, use) if node in shared:
+                    if is_in_place or isinstance(use, ast.Load):
+                        return True
+    return False
 
 
 def _leaves(file: SourceFile, node: ast.AST) -> Iterator[ast.expr]:

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from truestep.analysis.code.frames import frame_of
+from truestep.analysis.code.temporaries import readers
 from truestep.source import Source, SourceFile, SourceLine, called, calls_in, last_name, walk
 from truestep.trace.timeline import Frame
 
@@ -26,14 +27,31 @@ def _is_type(file: SourceFile, node: ast.expr) -> bool:
     return is_text or getattr(node, "attr", "") == "dtype" or file.imported(node).startswith(_LIBRARIES)
 
 
-def is_written_to(file: SourceFile, call: ast.Call) -> bool:
-    """As in `x.view(-1)[0] = 1` and `x.view(-1).add_(1)`."""
-    node: ast.AST = call
-    while isinstance(parent := file.parents[node], ast.Subscript) and parent.value is node:
-        if isinstance(parent.ctx, ast.Store):
+def is_written_to(file: SourceFile, view: ast.AST) -> bool:
+    """As in `x.view(-1)[0] = 1` and `x.view(-1).add_(1)`, or the same through a variable."""
+    return any(_is_write(file, each) for each in _aliases(file, view))
+
+
+def _aliases(file: SourceFile, view: ast.AST) -> list[ast.AST]:
+    found = [view]
+    for node in found:
+        match parent := file.parents[node]:
+            case ast.Subscript(value) | ast.Attribute(value, "data" | "T") if value is node:
+                found.append(parent)
+            case ast.Assign([ast.Name() as target], value) if value is node:
+                found += [each for each in readers(file, target) if each not in found]
+    return found
+
+
+def _is_write(file: SourceFile, node: ast.AST) -> bool:
+    match parent := file.parents[node]:
+        case ast.Attribute(_, name):
+            return name.endswith("_")
+        case ast.Call(_, [first, *_]) if first is node:
+            return called(parent).endswith("_")
+        case ast.keyword("out"):
             return True
-        node = parent
-    return isinstance(parent, ast.Attribute) and parent.attr.endswith("_")
+    return isinstance(getattr(node, "ctx", None), ast.Store)
 
 
 def flattening_lines(source: Source, anywhere: bool) -> Iterator[Frame]:

@@ -76,6 +76,17 @@ def first_used(source: Source, parts: Iterable[str]) -> str | None:
     return next((part for part in parts if part in used), None)
 
 
+def exporter(source: Source) -> str | None:
+    """What it uses to trace or script a model. That takes no compiled code, and no result that is kept."""
+    return first_used(source, ("onnx", "jit", "to_onnx", "to_torchscript", "symbolic_trace")) or (
+        "torch.export" if source.ever_calls("torch.export.export") else None
+    )
+
+
+def compiling_obstacle(source: Source) -> str | None:
+    return first_used(source, ("create_graph", "DataParallel")) or exporter(source)
+
+
 def _full_name(file: SourceFile, node: ast.AST) -> str:
     if isinstance(node, ast.keyword):
         return node.arg or ""

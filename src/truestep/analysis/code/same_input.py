@@ -18,12 +18,12 @@ _OF_MODULES = {
 _MOVES = ("to", "cuda", "cpu")
 
 
-def is_always_given_the_same(source: Source, model: SourceLine, layer: Found) -> bool:
-    """Apart from its first argument. `model` makes the one module whose `forward` calls `layer`."""
+def is_always_given_the_same(source: Source, model: SourceLine, layer: Found, first: int = 1) -> bool:
+    """From its `first` argument on. `model` makes the one module whose `forward` calls `layer`."""
     calls = [(at, call_made(at, use)) for at, use in reads_of(source, *layer)]
     tracer = _Tracer(source, model)
     given = [
-        [tracer.origin(at, each) for each in (*call.args[1:], *(k.value for k in call.keywords))]
+        [tracer.origin(at, each) for each in (*call.args[first:], *(k.value for k in call.keywords))]
         if call
         else []
         for at, call in calls

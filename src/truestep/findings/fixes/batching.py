@@ -7,6 +7,7 @@ from typing import NamedTuple
 from truestep.analysis.code.datasets import dataset_class, is_changed, is_random, is_steady, may_draw
 from truestep.analysis.code.loaders import made_each_epoch, uploads_all
 from truestep.analysis.views.fetching import DatasetLine, Fetching
+from truestep.analysis.views.reading import Reading
 from truestep.findings.fixes.columns import SOURCE, VALUE, DataColumn, columns_of
 from truestep.findings.fixes.loaders import WORKER_OPTIONS, LoaderCall
 from truestep.findings.model import Explained, Fix
@@ -14,6 +15,8 @@ from truestep.findings.phrases import line_list
 from truestep.text import duration, listed
 
 _MOST_CACHED = 200_000  # samples of a library's dataset, whose size is unknown: more may not fit in memory
+_MOST_BYTES = 4e9  # in a cache that is given as an edit: a laptop has hardly more to spare
+_FLOAT = 4  # bytes, of a number whose type is not known
 _ENDLESS = 100_000_000  # samples in an epoch: that is a sampler which never ends, and no dataset's size
 _AUGMENT = """\
 def new__augment(batch):
@@ -88,7 +91,28 @@ def handover_of(fetching: Fetching, explained: Explained) -> Handover | None:
     )
     if lines := [line.frame for line in own if line.frame in explained]:
         text += f" It also does away with {line_list(lines)}, whose gain is given apart."
-    return _handover(fetching, text, staying, cache="True")
+    found = _handover(fetching, text, staying, cache="True")
+    return _as_sketch(found) if once and cache_bytes(fetching) > _MOST_BYTES else found
+
+
+def cache_bytes(fetching: Fetching) -> float:
+    """0 if it is not known."""
+    return (fetching.loader.batches or 0) * _batch_bytes(fetching)
+
+
+def _batch_bytes(fetching: Fetching) -> float:
+    """A picture may be kept from before it is made smaller."""
+    flow, log = fetching.loop.flow, fetching.log
+    stacked = (each for each in flow.actions if each.in_fetch and each.name == "aten::stack") if flow else ()
+    made = (
+        sum(content.bytes for each in stacked for content in each.gives) / len(flow.window.steps)
+        if flow
+        else 0
+    )
+    if not log:
+        return made
+    decoded = sum(each.elements for each in Reading.of_fetches(log).pictures)
+    return max(made, max(decoded, _FLOAT * log.handed) / log.samples * fetching.size)
 
 
 def _may_need_nothing(fetching: Fetching) -> str:
@@ -130,7 +154,10 @@ def _by_hand(fetching: Fetching, lines: list[DatasetLine]) -> Handover:
         "be cached. Pass torchvision's transforms as `transform=`, and do the rest on the whole batch."
         + _may_need_nothing(fetching)
     )
-    found = _handover(fetching, text, (), [_AUGMENT], cache="True", batch_transform="new__augment")
+    return _as_sketch(_handover(fetching, text, (), [_AUGMENT], cache="True", batch_transform="new__augment"))
+
+
+def _as_sketch(found: Handover) -> Handover:
     return found._replace(fix=Fix(found.fix.advice, sketch=found.fix.code))
 
 

@@ -15,7 +15,7 @@ from truestep.findings.model import Edit, Fix, edited
 from truestep.source import SourceFile, SourceLine, bound_by, names_in, parsed
 
 _IMPORTS = {
-    **{name: f"import {name}" for name in ("ctypes", "platform", "warnings")},
+    **{name: f"import {name}" for name in ("contextlib", "ctypes", "platform", "warnings")},
     "np": "import numpy as np",
     "torch": "import torch",
     "torchvision": "import torchvision",

@@ -1,5 +1,9 @@
 """One call for all the tensors of a loop: a foreach operator, or work on a whole batch."""
 
+import ast
+
+from truestep.analysis.code.gradients import may_store_results
+from truestep.analysis.code.models import exporter
 from truestep.analysis.code.switches import Switch
 from truestep.analysis.flow.graph import DataFlow
 from truestep.analysis.flow.rounds import LikeRounds
@@ -11,8 +15,12 @@ from truestep.findings.fixes.penalties import over_all_elements
 from truestep.findings.fixes.rewriting import Rewrite, with_arguments
 from truestep.findings.fixes.vectorise import CHECK, whole_loop
 from truestep.findings.model import Fix
-from truestep.source import calls_in
+from truestep.source import SourceFile, called, calls_in
 
+_DRAWING = {
+    *("random", "rand", "randn", "randint", "randrange", "integers", "choice", "choices"),
+    *("uniform", "normal", "standard_normal", "gauss", "beta", "permutation", "shuffle"),
+}
 _KEPT = "The lists can be kept from step to step."
 _REDUCING = ("norm", "sum", "mean", "max", "min", "dot", "any", "all", "std", "var")
 _NORMS = "torch.stack(torch._foreach_norm({}))"
@@ -72,19 +80,30 @@ def _switched(switch: Switch) -> Fix:
 def all_at_once(loop: LoopProfile, rounds: LikeRounds) -> Fix:
     sizes = ({tuple(given.shape for given in e.arguments) for e in each} for each in rounds.alike)
     is_even = all(len(each) == 1 for each in sizes) and all(len(e) % rounds.count == 0 for e in rounds.alike)
-    mapped = mapped_over_rows(rounds.heading) if is_even and not _may_draw(loop, rounds) else None
-    return or_trial(_on_whole_tensors(rounds), mapped)
+    is_safe = is_even and not (_has_effects(loop, rounds) or exporter(loop.source))
+    return or_trial(_on_whole_tensors(rounds), mapped_over_rows(rounds.heading) if is_safe else None)
 
 
-def _may_draw(loop: LoopProfile, rounds: LikeRounds) -> bool:
-    """From a generator other than torch's. One draw would then serve all rounds."""
-    stacks = {each.site.stack for each in rounds.actions}
-    lines = {loop.source.at(frame) for stack in stacks for frame in loop.stacks.frames(stack)}
-    scopes = {(line.file, line.function) for line in lines} | {
-        (rounds.heading.file, rounds.heading.innermost)
+def _has_effects(loop: LoopProfile, rounds: LikeRounds) -> bool:
+    """Draws from a generator other than torch's, or stores. One of each would then serve all rounds."""
+    lines = {
+        line for stack in {each.site.stack for each in rounds.actions} for line in loop.source_lines(stack)
     }
-    names = (file.imported(call.func) for file, scope in scopes for call in calls_in(scope))
-    return any(name.startswith(("random.", "numpy.random.")) for name in names)
+    heading = rounds.heading
+    scopes = {(line.file, line.function) for line in lines} | {(heading.file, heading.innermost)}
+    return any(_may_draw(*each) for each in scopes) or any(
+        may_store_results(loop, line) for line in lines if heading.innermost in line.path
+    )
+
+
+def _may_draw(file: SourceFile, scope: ast.AST | None) -> bool:
+    """Through a module's function, or a method that tensors and torch's distributions lack."""
+    return any(
+        name.startswith(("random.", "numpy.random."))
+        if (name := file.imported(call.func))
+        else called(call) in _DRAWING
+        for call in calls_in(scope)
+    )
 
 
 def _on_whole_tensors(rounds: LikeRounds) -> Fix:
@@ -98,7 +117,6 @@ def _on_whole_tensors(rounds: LikeRounds) -> Fix:
         return Fix(
             "Pad the pieces to one size and mask, or join them and keep an index of where each belongs."
         )
-    advice = (
+    return Fix(
         "Give the rounds a dimension of their own, so that one call takes them all. `torch.vmap` can do that."
     )
-    return Fix(advice)

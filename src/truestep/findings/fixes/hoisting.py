@@ -19,6 +19,7 @@ from truestep.trace.timeline import Frame
 
 ONCE = "Work it out once and keep the result, and again only when its inputs change."
 _CACHING_LAYERS = {"GCNConv", "GCN2Conv", "SGConv", "SSGConv", "APPNP", "FAConv"}  # those of torch_geometric
+_CACHING_FEATURES = {"SGConv", "SSGConv"}  # they keep what they made of their first argument too
 _WITH_ENCODERS = ("ForConditionalGeneration", "EncoderDecoderModel", "MarianMTModel")  # Hugging Face's
 _MODES = {"torch.no_grad", "torch.inference_mode"}
 
@@ -43,12 +44,12 @@ def _cached(loop: LoopProfile, kind: str) -> Fix | None:
     facts = loop.flow.facts if loop.flow else None
     weights = [each for each in facts.weights if each.module_type == kind] if facts else []
     made = {tuple(map(loop.source.at, loop.stacks.frames(each.made)[-2:])) for each in weights}
-    inserts = []
+    inserts, first = [], int(kind not in _CACHING_FEATURES)
     for lines in sorted(made, key=lambda each: [line.number for line in each]):
         match lines, [line.statement for line in lines]:
             case (model, line), [ast.Assign(), ast.Assign([ast.Attribute() as layer], ast.Call() as call)]:
                 if called(call) != kind or not is_always_given_the_same(
-                    loop.source, model, (line.file, layer)
+                    loop.source, model, (line.file, layer), first
                 ):
                     return None
                 rewrite = Rewrite(line)

@@ -18,15 +18,20 @@ def with_options(
     positions: tuple[str, ...] = (),
     function: str = "",
     known: tuple[str, ...] = (),
+    yielding: tuple[str, ...] = (),
 ) -> Insert:
-    """An option that is None is left out. The `known` ones are not among what is unpacked."""
+    """An option that is None is left out.
+
+    The `known` ones are not among what is unpacked, and the `yielding` ones leave the last word to that.
+    """
     rewrite, changes = Rewrite(line), dict(changes)
     spelled = {*known, *positions[: len(call.args)], *(each.arg for each in call.keywords)}
     # What is unpacked into the call may hold the same options, and a call takes each but once.
     unpacked = next((rewrite.text(each.value) for each in call.keywords if each.arg is None), None)
     if unpacked and (clashing := [name for name in changes if changes[name] and name not in spelled]):
-        pairs = ", ".join(f'"{name}": {changes.pop(name)}' for name in clashing)
-        changes["**"] = f"{{**{unpacked}, {pairs}}}"
+        pairs = {name: f'"{name}": {changes.pop(name)}' for name in clashing}
+        before = [pairs.pop(name) for name in clashing if name in yielding]
+        changes["**"] = "{" + ", ".join([*before, f"**{unpacked}", *pairs.values()]) + "}"
     if function:
         rewrite.replace(call.func, function)
     rewrite.replace(call, new := with_arguments(rewrite.text(call), changes, positions))

@@ -6,7 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from truestep.analysis.code.layouts import is_written_to, last_initialising, shape_views
-from truestep.analysis.code.models import Creation, creations_of, first_used, may_load_optimizer
+from truestep.analysis.code.models import (
+    Creation,
+    compiling_obstacle,
+    creations_of,
+    first_used,
+    may_load_optimizer,
+)
 from truestep.analysis.profile import LoopProfile
 from truestep.findings.fixes.editing import Insert, fix, or_trial, sketch
 from truestep.findings.fixes.preambles import pooling_in_layout
@@ -109,7 +115,7 @@ def compile_models(
     advice = "Call the model's `.compile()`." if models else "Compile it with `torch.compile`."
     if loop.on_device and not arguments:
         advice += ' `mode="reduce-overhead"` adds CUDA graphs, if shapes are fixed.'
-    if name := first_used(loop.source, ("create_graph", "DataParallel", "onnx", "jit")):
+    if name := compiling_obstacle(loop.source):
         advice += f" It cannot be used with `{name}`."
     if inserts and (not models or can_compile_in_place(loop, models)):
         return frame, fix(advice, *inserts, sure=not name)

@@ -70,10 +70,10 @@ def _only_to_train(loop: LoopProfile, frames: Iterable[Frame | None]) -> list[In
     needs = [list(needed_for(loop, each)) for each in differentiating(loop)]
     if not (test := next((e for own in needs[:1] for e in own if all(e in each for each in needs)), None)):
         return []
-    lines = list(map(loop.source.at, frames))
-    blocks = (line.file.at(node.lineno) for line in lines for node in line.path[:-1])
-    still = " and torch.is_grad_enabled()" * any("set_grad_enabled" in each.calls for each in blocks)
-    return _under(f"torch.set_grad_enabled(bool({test}){still})", lines)
+    # Any caller may have turned them off already.
+    return _under(
+        f"torch.set_grad_enabled(torch.is_grad_enabled() and bool({test}))", map(loop.source.at, frames)
+    )
 
 
 def _under(manager: str, lines: Iterable[SourceLine]) -> list[Insert]:

@@ -18,8 +18,10 @@ _PRODUCTS = f'''
 # Multiply large float32 matrices on the CPU with oneDNN, which on some CPUs is far faster than MKL.
 def new__use_onednn_products():
     def is_large(a, b):
-        (m, k), n = a.shape, b.shape[1]
-        return m * k * n >= {LEAST_PRODUCT:_} and min(m, k, n) >= {LEAST_SIDE} and a.dtype == torch.float32
+        if not (a.dim() == b.dim() == 2 and a.dtype == b.dtype == torch.float32):
+            return False
+        (m, k), (rows, n) = a.shape, b.shape
+        return k == rows and m * k * n >= {LEAST_PRODUCT:_} and min(m, k, n) >= {LEAST_SIDE}
 
     def linear(x, weight, bias=None):
         weight = weight if weight.t().is_contiguous() else weight.contiguous()
@@ -33,13 +35,13 @@ def new__use_onednn_products():
         return linear(a, b.t())
 
     def addmm(bias, a, b, **scales):
-        if scales or not is_large(a, b) or bias.shape != b.shape[1:]:
+        if scales or not is_large(a, b) or (bias.shape, bias.dtype) != (b.shape[1:], b.dtype):
             return torch.addmm(bias, a, b, **scales, out=a.new_empty(0))
         return linear(a, b.t(), bias.contiguous())
 
     kernels = torch.library.Library("aten", "IMPL")
     if torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "{ONEDNN_PRODUCT}"):
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.suppress(RuntimeError):  # if this ran before
             warnings.simplefilter("ignore")  # that torch's own kernels are replaced
             kernels.impl("mm", mm, "CPU")
             kernels.impl("addmm", addmm, "CPU")
@@ -53,11 +55,13 @@ _MASKS = f'''
 # Draw dropout's masks on the CPU from uniform numbers, which on some CPUs is far faster.
 def new__use_uniform_masks():
     def bernoulli_(mask, p=0.5, *, generator=None):
+        if not 0 <= p <= 1:
+            raise RuntimeError(f"bernoulli_ expects p to be in [0, 1], but got p={{p}}")
         draws = mask if mask.dtype == torch.float32 else torch.empty_like(mask, dtype=torch.float32)
         return mask.copy_(draws.uniform_(generator=generator).lt_(p))
 
     kernels = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):  # if this ran before
         warnings.simplefilter("ignore")  # that torch's own kernel is replaced
         kernels.impl("{MASK_KERNEL}", bernoulli_, "CPU")
     return kernels
@@ -76,7 +80,7 @@ def new__keep_pooling_layout():
         return kernel(grad, x, *options, grad_input=x.new_empty(0))
 
     kernels = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):  # if this ran before
         warnings.simplefilter("ignore")  # that torch's own kernel is replaced
         kernels.impl("max_pool2d_with_indices_backward", backward, "CPU")
     return kernels

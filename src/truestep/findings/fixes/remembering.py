@@ -5,6 +5,7 @@ from collections.abc import Collection
 from itertools import groupby
 
 from truestep.analysis.code.formula_inputs import inputs_of, only_calculates
+from truestep.analysis.code.models import exporter
 from truestep.analysis.code.temporaries import block_of
 from truestep.findings.fixes.editing import Insert, at_top, fix
 from truestep.findings.fixes.rewriting import Rewrite, indented
@@ -42,7 +43,7 @@ def remembered(source: Source, main: SourceLine, repeated: Statements, new: Stat
     run = next((own for fits, each in runs if fits and main.statement in (own := list(each))), None)
     if not run or (inputs := inputs_of(source, file, run := _needed(run, repeated))) is None:
         return None
-    if any(isinstance(each, ast.Global | ast.Nonlocal) for each in walk(main.scope)):
+    if exporter(source) or any(isinstance(each, ast.Global | ast.Nonlocal) for each in walk(main.scope)):
         return None
     lines, stored = [file.at(each.lineno) for each in run], {n for e in run for n in names_in(e, ast.Store)}
     inside = {node for each in run for node in walk(each)}

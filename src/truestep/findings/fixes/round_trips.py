@@ -129,8 +129,10 @@ def _stacked(loop: LoopProfile, statement: Statement, call: ast.Call) -> str | N
                 isinstance(n, ast.Subscript) for n in ast.walk(picks)
             )
             if is_tensor and key == name and key not in names_in(table) and not any(calls_in(table)):
-                whole = rewrite.operand(table)
-                return f"{whole}[torch.as_tensor({rewrite.text(picks)}, device={whole}.device)]"
+                whole, keys = rewrite.operand(table), rewrite.text(picks)
+                # A loop also takes a set or a generator, and does not take bytes for a mask.
+                keys = keys if "unbind" in statement.ran else f"list({keys})"
+                return f"{whole}[torch.as_tensor({keys}, dtype=torch.long, device={whole}.device)]"
         case ast.ListComp(ast.Call(function, [row], options) as each, [ast.comprehension(target)]):
             steady = not any(names_in(option) & names_in(target) for option in options)
             is_maker = file.imported(function) in (*MAKERS, "torch.from_numpy")

@@ -20,9 +20,9 @@ from truestep.source import argument, called, calls_in
 KEEPING, WORKERS = "dataloader_persistent_workers", "dataloader_num_workers"
 NON_BLOCKING = {"accelerator_config": '{"non_blocking": True}'}
 # The Trainer reads these as it runs. From the others, its arguments work more out as they are made.
-_READ_LATE = (KEEPING, WORKERS, "dataloader_prefetch_factor", "logging_nan_inf_filter", "optim")
+_READ_LATE = (KEEPING, WORKERS, "dataloader_prefetch_factor", "logging_nan_inf_filter")
 # A program that chooses one of these in code has values for it which the edit must not take away.
-_CHOICES = ("optim", "bf16", "fp16", "precision")
+_CHOICES = ("optim", "bf16", "fp16", "tf32", "precision", "torch_compile")
 
 
 def set_training_arguments(loop: LoopProfile, advice: str, options: Mapping[str, str]) -> Fix:
@@ -72,7 +72,7 @@ def _in_call(made: TrainerCall, options: Mapping[str, str]) -> list[Insert]:
         name for name in options if options[name] == "None" or (name, options[name]) == (KEEPING, "False")
     }
     left_out = dict.fromkeys(() if None in given else unset)
-    return [with_options(made.line, made.call, {**changes, **left_out})]
+    return [with_options(made.line, made.call, {**changes, **left_out}, yielding=_CHOICES)]
 
 
 def _without_call(loop: LoopProfile, options: Mapping[str, str]) -> list[Insert]:

@@ -4,15 +4,18 @@ Each is a setting with edits. Of several with one id and line, the first that wi
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from truestep.analysis.profile import LoopProfile
 from truestep.findings.model import Finding
 from truestep.findings.options.inputs import input_options
+from truestep.findings.options.isolating import each_apart
 from truestep.findings.options.models import model_options
 from truestep.findings.options.trainers import trainer_options
 
 
 def options(loop: LoopProfile) -> Iterator[Finding]:
-    yield from input_options(loop)
-    yield from (of_model := list(model_options(loop)))
-    yield from trainer_options(loop, {each.id for each in of_model})
+    offered = set[str]()
+    for each in each_apart(loop, input_options, model_options, partial(trainer_options, offered=offered)):
+        offered.add(each.id)
+        yield each

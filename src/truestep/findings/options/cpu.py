@@ -1,6 +1,7 @@
 """Options for what makes a CPU slow in particular: its libraries' kernels, the allocator, and threads."""
 
 from collections.abc import Iterator
+from functools import partial
 from math import prod
 
 from truestep.analysis.code.models import first_used
@@ -9,6 +10,7 @@ from truestep.analysis.views.operations import Operations
 from truestep.findings.fixes import preambles
 from truestep.findings.fixes.kernels import flush_subnormals
 from truestep.findings.model import Finding
+from truestep.findings.options.isolating import each_apart
 from truestep.findings.rules.settings.offering import process_setting
 from truestep.trace.kineto.inputs import NO_INPUTS, inputs_of
 from truestep.trace.timeline import Op
@@ -29,10 +31,10 @@ _FACTORS = {"aten::mm": slice(0, 2), "aten::addmm": slice(1, 3)}
 def cpu_options(loop: LoopProfile) -> Iterator[Finding]:
     if loop.on_device or loop.record.on_device or loop.record.unseen_device:
         return
-    yield from _page_faults(loop)
+    yield from each_apart(loop, _page_faults)
     if operations := loop.flow.operations if loop.flow else loop.operations:
-        for option in (_products, _masks, _subnormals, _threads):
-            yield from option(loop, operations)
+        options = (_products, _masks, _subnormals, _threads)
+        yield from each_apart(loop, *(partial(each, operations=operations) for each in options))
 
 
 def _share(loop: LoopProfile, operations: Operations, ops: list[Op]) -> float:

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from truestep.analysis.code.datasets import may_be_copied
 from truestep.analysis.code.loaders import made_each_epoch, upload_target
 from truestep.analysis.views.fetching import Fetching, total_ms
-from truestep.analysis.views.reading import Reading
-from truestep.findings.fixes.batching import handover_of
+from truestep.findings.fixes.batching import cache_bytes, handover_of
 from truestep.findings.fixes.loaders import LoaderCall, one_word, without_workers
 from truestep.findings.model import Explained, Finding, Fix
 from truestep.findings.phrases import batch_cost, cost
 
 _MOST_CACHED = 500e6  # bytes: any machine that trains has that much to spare
 _LONGEST_FILLING = 30_000  # milliseconds: every trial fills the cache anew
-_FLOAT = 4  # bytes, of a number whose type is not known
 _WITH_CACHES = 1.5  # times its own time: the most that a cause is said to cost, by spoiling the CPU's caches
 _LATER = 0.5  # of the likely gain, which only orders them: for a variant that is worth a trial if others fail
 
@@ -60,23 +58,8 @@ def _cached(fetching: Fetching) -> Fix | None:
     handover, batches = handover_of(fetching, Explained()), fetching.loader.batches or 0
     if not handover or "cache" not in handover.options or handover.changes_results:
         return None
-    fits = 0 < batches * _batch_bytes(fetching) <= _MOST_CACHED
+    fits = 0 < cache_bytes(fetching) <= _MOST_CACHED
     return handover.fix if fits and batches * fetching.work_ms <= _LONGEST_FILLING else None
-
-
-def _batch_bytes(fetching: Fetching) -> float:
-    """0 if it is not known. A picture may be kept from before it is made smaller."""
-    flow, log = fetching.loop.flow, fetching.log
-    stacked = (each for each in flow.actions if each.in_fetch and each.name == "aten::stack") if flow else ()
-    made = (
-        sum(content.bytes for each in stacked for content in each.gives) / len(flow.window.steps)
-        if flow
-        else 0
-    )
-    if not log:
-        return made
-    decoded = sum(each.elements for each in Reading.of_fetches(log).pictures)
-    return max(made, max(decoded, _FLOAT * log.handed) / log.samples * fetching.size)
 
 
 def _on_device(fetching: Fetching) -> Iterator[Finding]:

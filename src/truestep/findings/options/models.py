@@ -14,6 +14,7 @@ from truestep.findings.model import Explained, Finding
 from truestep.findings.options.compiling import compile_options
 from truestep.findings.options.cpu import cpu_options
 from truestep.findings.options.doubts import doubted
+from truestep.findings.options.isolating import each_apart
 from truestep.findings.phrases import cost
 from truestep.findings.rules.cudnn_benchmark import cudnn_benchmark
 from truestep.findings.rules.settings.channels_last import channels_last
@@ -37,18 +38,27 @@ _CHECK = "aten::_is_all_true"
 def model_options(loop: LoopProfile) -> Iterator[Finding]:
     if loop.step_ms <= 0 or loop.ledger.incomplete:
         return
-    found = [*cpu_options(loop)]
-    if loop.windows and not loop.record.unseen_device:
-        found += [*_settings(loop), *_foreach_updates(loop), *_validation(loop), *compile_options(loop)]
-    yield from (each for each in (*found, *doubted(found)) if each.fix.edits)
+    recorded = (
+        _channels_last,
+        _autocast_inside,
+        _fused,
+        _tuned,
+        _foreach_updates,
+        _validation,
+        compile_options,
+    )
+    is_seen = loop.windows and not loop.record.unseen_device
+    for found in each_apart(loop, cpu_options, *(recorded if is_seen else ())):
+        yield from (each for each in (found, *doubted([found])) if each.fix.edits)
 
 
-def _settings(loop: LoopProfile) -> Iterator[Finding]:
-    """A report's, where they touch too little for it, or it leaves them to a fault's advice."""
-    yield from _channels_last(loop)
-    yield from _autocast_inside(loop)
-    yield from fused_optimizer(loop, _NOTABLE)
-    yield from (each for each in cudnn_benchmark(loop, Explained(), MUCH) if each.kind == "setting")
+def _fused(loop: LoopProfile) -> Iterator[Finding]:
+    """Also where it touches too little for a report, or that leaves it to a fault's advice."""
+    return fused_optimizer(loop, _NOTABLE)
+
+
+def _tuned(loop: LoopProfile) -> Iterator[Finding]:
+    return (each for each in cudnn_benchmark(loop, Explained(), MUCH) if each.kind == "setting")
 
 
 def _channels_last(loop: LoopProfile) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
-from truestep.analysis.code.models import first_used
+from truestep.analysis.code.models import compiling_obstacle, first_used
 from truestep.analysis.code.trainer_calls import TrainerKind, trainer_of
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.views.precisions import fast_types
@@ -31,7 +31,8 @@ def _found(loop: LoopProfile, kind: TrainerKind) -> Iterator[Finding]:
         # The arguments' own switch overrules torch's.
         is_overruled = each.id == "tf32" and first_used(loop.source, ["tf32"])
         write = _FIXES.get((kind, each.id)) if is_overruled or not each.fix.edits else None
-        if write and (fix := write(loop)):
+        is_barred = each.id == "compile" and compiling_obstacle(loop.source)
+        if write and not is_barred and (fix := write(loop)):
             yield replace(each, fix=fix)
     if kind == "transformers" and loop.on_device and not first_used(loop.source, ["logging_nan_inf_filter"]):
         yield _without_filter(loop)

@@ -151,5 +151,7 @@ def _reading_less(source: InputSource, reads: list[SizeRecord], ratio: float) ->
     lines = [source.loop.source.at(source.frame_of(each)) for each in reads]
     if read.suffix == ".npy" and (not is_same or 1 - by_mapping >= _NEARLY_AS_GOOD):
         return mapped(lines, source.batch_size) or read_in_parts(read, is_same), by_mapping, True
-    once = read_once(source.loop.source, lines[0], read.function) if is_same else None
+    # An archive stays open, and workers that inherited it would share one position in the file.
+    can_keep = is_same and read.suffix != ".npz"
+    once = read_once(source.loop.source, lines[0], read.function) if can_keep else None
     return or_trial(read_in_parts(read, is_same), once), 1 / ratio, is_same
