@@ -10,6 +10,7 @@ import torch
 from tests.findings.device.helpers import found, only
 from tests.reports import report_from_run
 from truestep.capture.facts import subnormals
+from truestep.findings.options.cpu import cpu_options
 from truestep.trace.saved.folder import read_run
 from truestep.trace.saved.peaks import MeasuredPeak
 
@@ -73,6 +74,8 @@ def test_subnormal_numbers_count_only_where_the_operator_is_slow(saved, monkeypa
     finding = only(with_peak(recorded, {"float32": 5e12}), "slow-operator")
     assert finding.where == recorded.script.where("runs") and f"in its {role}" in finding.why
     assert [edit.code.partition("  #")[0] for edit in finding.fix.edits] == ["torch.set_flush_denormal(True)"]
+    offered = {each.id: each.fix for each in cpu_options(recorded.report.loops[0])}
+    assert offered["subnormals"].edits == finding.fix.edits
 
 
 def test_an_optimizers_state_that_has_decayed_is_found(saved, monkeypatch):

@@ -1,6 +1,7 @@
 """Edits to the options of Hugging Face's Trainer and of Lightning's."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from unittest import mock
@@ -21,7 +22,7 @@ from truestep.findings.fixes.trainers import (
     set_training_arguments,
 )
 from truestep.findings.fixes.uploads import pin_and_release
-from truestep.findings.model import edited
+from truestep.findings.model import Finding, Fix, edited
 from truestep.findings.options import trainers
 from truestep.source import Source
 from truestep.trace.saved.recording import LoopRecord
@@ -136,10 +137,15 @@ def test_the_hugging_face_trainer_runs_with_each_edit(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_lightning_runs_with_each_edit(tmp_path):
+def test_lightning_runs_with_each_edit(tmp_path, monkeypatch):
     recorded = record(tmp_path, LIGHTNING)
     (loop,) = recorded.report.loops
     assert trainers.trainer_of(loop) == "lightning"
     assert trainer_with(recorded, trainers._in_half_for_lightning(loop)).precision == "bf16-mixed"
     assert trainer_with(recorded, compile_for_lightning(loop)).lightning_module._compiler_ctx
+    compiling = Finding("compile", loop.frame, "", Fix(""), kind="setting")
+    monkeypatch.setattr(trainers, "settings", lambda *_: [compiling])
+    exporting = Source({name: [*lines, "net.to_onnx(path)"] for name, lines in loop.source.lines.items()})
+    assert [*trainers.trainer_options(loop, ())]
+    assert not [*trainers.trainer_options(replace(loop, source=exporting), ())]
     assert type(trainer_with(recorded, one_word(loop)).train_dataloader) is truestep.Loader
