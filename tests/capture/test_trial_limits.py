@@ -1,5 +1,7 @@
 """Runs stop at the same step, and a first look tells how much of the run it saw."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tests.running import record
@@ -7,6 +9,8 @@ from truestep.capture.process import trial_limits
 from truestep.capture.process.trial_limits import LoopName, Stop, TrialLimits
 from truestep.capture.stacks.user_code import UserCode
 from truestep.trace.saved.folder import read_run
+from truestep.trace.saved.recording import LoopRecord
+from truestep.trace.timeline import Frame
 from truestep.tune.workload import Workload
 
 EPOCHS = """
@@ -54,6 +58,26 @@ def test_two_loops_of_one_function_are_told_apart(stopped):
     _, updates, recorded = stopped(body, Stop(second, 20))
     loops = Workload.of(read_run(recorded.script.path.parent / "run").recording).loops
     assert (updates, loops[first].steps, loops[second].steps) == (50, 30, 20)
+
+
+def test_a_sample_may_come_while_a_new_loop_is_being_named():
+    class Loop:
+        is_real, steps = True, 3
+        record = LoopRecord(frame=Frame("a.py", 1, "f"), counted_by="loader", kind="eval")
+
+    class Sampled(Loop):
+        record = LoopRecord(frame=Frame("a.py", 9, "g"), counted_by="loader", kind="eval")
+
+        @property
+        def is_real(self):
+            while pending:
+                limits.reached(pending.pop())
+            return True
+
+    pending, limits = [], TrialLimits(Stop(LoopName("a.py", "f", "eval"), 9), None)
+    limits.reached(SimpleNamespace(settled=True, loop=Sampled()))
+    pending.append(new := SimpleNamespace(settled=True, loop=Loop()))
+    assert not limits.reached(new) and not pending
 
 
 def test_a_stop_may_be_in_evaluation(stopped):

@@ -203,6 +203,7 @@ def test_a_signal_costs_no_patch_whenever_and_however_often_it_comes(tune, monke
     runs.before_run = lambda version: (runs.is_final and runs.interrupts.on_signal()) or 1
     result = tune(runs)
     assert result["ending"] == "interrupted" and "quick_it" in result["patch"]
+    assert "more may be gained" not in result["text"] and "about 20 s, not 40 s" in result["text"]
 
 
 @pytest.mark.parametrize("is_final", [False, True])

@@ -66,8 +66,8 @@ class _Answer:
         tuning, told = self._tuning, []
         if tuning.length:
             saved = tuning.length * (1 - 1 / tuning.gain.ratio)
-            whole = duration(1000 * tuning.length)
-            told.append(f"It saves {duration(1000 * saved)} of about {whole} in the run's loops.")
+            before, after = (duration(1000 * each) for each in (tuning.length, tuning.length - saved))
+            told.append(f"The run's loops would take about {after}, not {before}.")
         else:
             saved = math.inf
         if tuning.start_up > min(FREE_START_UP, saved / 4):
@@ -116,7 +116,7 @@ class _Answer:
 
     def _limits(self) -> list[Line]:
         tuning, told = self._tuning, []
-        if tuning.ending in _ENDINGS and tuning.before_ms is not None:
+        if tuning.ending in _ENDINGS and tuning.before_ms is not None and not tuning.tried_all:
             told.append(f"{_ENDINGS[tuning.ending]}, so more may be gained.")
         if tuning.kept:
             steps = min(each.verdict.steps for each in tuning.kept)

@@ -83,6 +83,7 @@ class Tuning:
     protected: bool
     trials: list[Trial] = field(default_factory=list)
     ending: Literal["finished", "budget", "interrupted"] = "finished"
+    tried_all: bool = False  # no candidate was left, however the final measurement ended
     loop: str | None = None  # the costliest, in words
     before_ms: float | None = None
     after_ms: float | None = None

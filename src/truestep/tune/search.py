@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from truestep.capture.process.trial_limits import LoopName
 from truestep.errors import InputError
 from truestep.findings.trying import is_lower_precision, may_try
 from truestep.report.wording import loop_name
@@ -100,7 +101,7 @@ class Search:
             self.tuning.warnings += survey.report.warnings
             return
         self._advance(first := Stage(self.runs, self.original, survey))
-        self.tuning.loop, self.tuning.length = loop_name(survey.report.loops[0]), survey.length
+        self.tuning.loop, self.tuning.length = _costliest_in_words(first), survey.length
         self.tuning.before_ms = self.tuning.after_ms = first.workload.loops[first.workload.costliest].step_ms
         agenda = Agenda(self.tuning, self.lower_precision)
         agenda.begin(first)
@@ -110,6 +111,7 @@ class Search:
                 needed = Final(first, stage, stage.version, self.tuning, trials.seconds).seconds_needed
                 self.runs.deadline = deadline - min(needed, _FOR_THE_FINAL * self.budget)
                 agenda.begin(stage)
+        self.tuning.tried_all = True
 
     def _next(self, trials: Trials, agenda: Agenda) -> Stage | None:
         """The hopeful edits wait for others, but not for compiling, nor until it is too late."""
@@ -176,6 +178,12 @@ class Search:
     def _seconds(self, amount: tuple[float, float, float]) -> float:
         share, least, most = amount
         return min(max(share * self.budget, least), most)
+
+
+def _costliest_in_words(stage: Stage) -> str:
+    loops, workload = stage.survey.report.loops, stage.workload
+    named_so = (each for each in loops if LoopName.of(each.record, workload.records) == workload.costliest)
+    return loop_name(next(named_so, loops[0])) + f", the costliest of {len(loops)}" * (len(loops) > 1)
 
 
 def _shown(output: str) -> str:

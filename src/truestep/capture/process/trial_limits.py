@@ -4,6 +4,7 @@ import gc
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from truestep.capture.facts.length import share_done
@@ -58,6 +59,7 @@ class TrialLimits(RankLimits):
         self.stop, self._look = stop, look
         self.done: float | None = None  # the share of the whole run that a first look has seen
         self._loops: dict[LiveLoop, None] = {}  # in order
+        self._is_asked = False
         self._began = 0.0
         self._is_long: bool | None = None
         self._will_train: bool | None = None
@@ -71,8 +73,16 @@ class TrialLimits(RankLimits):
         return self.stop.steps - self._steps(loop) + loop.steps + loop.other_steps
 
     def reached(self, current: "Epoch | None") -> bool:
-        if current is None or not current.settled:
+        """A sample asks too, and may come in the middle of an answer."""
+        if current is None or not current.settled or self._is_asked:
             return False
+        try:
+            self._is_asked = True
+            return self._is_reached(current)
+        finally:
+            self._is_asked = False
+
+    def _is_reached(self, current: "Epoch") -> bool:
         loop, name = current.loop, self._name_of(current.loop)
         self._loops[loop] = None
         if self.stop.loop != name if self.stop else not self._has_seen_enough(current):
@@ -113,7 +123,9 @@ class TrialLimits(RankLimits):
 
     def _share_done(self, current: "Epoch") -> float | None:
         batches = current.loader and current.loader.batches
-        return share_done(sys._getframe(), self.code, (current.count, batches) if batches else None)
+        with suppress(Exception):  # it would be raised in the script
+            return share_done(sys._getframe(), self.code, (current.count, batches) if batches else None)
+        return None
 
     def _has_optimizer(self) -> bool:
         if self._will_train is None:
