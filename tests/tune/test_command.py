@@ -22,13 +22,17 @@ from tests.running import Script, truestep
         (["torchrun", "--nproc-per-node", "2", "train.py"], {}, "several processes"),
         (["-m", "torch.distributed.run", "train.py"], {}, "several processes"),
         (["train.py"], {"RANK": "0", "WORLD_SIZE": "2"}, "several processes"),
-        (["--budget", "9", "python", "train.py"], {}, "python -m truestep tune --budget 9.0 train.py"),
+        (
+            ["--budget", "9", "python", "train.py"],
+            {},
+            "python -m truestep tune --budget 9.0 --unprotected train.py",
+        ),
         (["train.py"], {}, "crashed at train.py:2 (KeyError: 'lost'), unedited. Its output ended:\n\nbegun"),
     ],
 )
 def test_a_refusal_names_its_cause_and_leaves_nothing(tmp_path, words, environment, message):
     Script.write(tmp_path, "print('begun')\nraise KeyError('lost')", preamble="")
-    done = truestep("tune", *words, cwd=tmp_path, env=os.environ | environment)
+    done = truestep("tune", "--unprotected", *words, cwd=tmp_path, env=os.environ | environment)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
@@ -40,9 +44,8 @@ def test_a_refusal_names_its_cause_and_leaves_nothing(tmp_path, words, environme
 )
 def test_with_no_loop_the_patch_is_empty_and_nothing_is_made_up(tmp_path, body, budget, said):
     Script.write(tmp_path, body, preamble="")
-    done = truestep(
-        "tune", "--budget", budget, "--json", "a.json", "--patch", "a.patch", "-m", "train", cwd=tmp_path
-    )
+    options = "--unprotected", "--budget", budget, "--json", "a.json", "--patch", "a.patch"
+    done = truestep("tune", *options, "-m", "train", cwd=tmp_path)
     assert done.returncode == 0 and said in done.stdout
     result = json.loads((tmp_path / "a.json").read_text())
     assert [result[key] for key in ("format", "before_ms", "after_ms", "speedup", "trials")] == [
@@ -63,7 +66,7 @@ def test_odd_endings_names_and_closed_streams_are_borne(tmp_path):
     start = "import sys; sys.path[:] = filter(None, sys.path); from truestep.cli import main; main()"
     unread, closed = os.pipe()
     os.close(unread)
-    command = [sys.executable, "-c", start, "tune", "--json", "a.json", "train.py"]
+    command = [sys.executable, "-c", start, "tune", "--unprotected", "--json", "a.json", "train.py"]
     status = subprocess.call(command, cwd=tmp_path, stdout=closed, stderr=closed)
     os.close(closed)
     assert status == 0 and json.loads((tmp_path / "a.json").read_text())["ending"] == "finished"
@@ -73,5 +76,5 @@ def test_odd_endings_names_and_closed_streams_are_borne(tmp_path):
 def test_a_script_that_starts_ranks_is_refused(tmp_path):
     body = "import torch\nif __name__ == '__main__':\n    torch.multiprocessing.spawn(print, nprocs=2)"
     Script.write(tmp_path, body, preamble="")
-    done = truestep("tune", "train.py", cwd=tmp_path)
+    done = truestep("tune", "--unprotected", "train.py", cwd=tmp_path)
     assert done.returncode == 2 and "train.py starts several ranks" in done.stderr

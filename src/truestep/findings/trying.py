@@ -1,7 +1,7 @@
 """Which edits `truestep tune` may try."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 from truestep.analysis.profile import LoopProfile
@@ -33,11 +33,15 @@ def candidates(
 ) -> list[Candidate]:
     """The likeliest gain first. Compiling comes last, since a profile cannot see into what is compiled."""
     found: dict[object, Candidate] = {}
-    for each in sorted(_all(loops, findings), key=lambda each: (each.compiles, -each.likely)):
-        is_allowed = may_try(each.finding) or (lower_precision and is_lower_precision(each.finding))
-        if is_allowed and each.reach >= _LEAST_REACH:
-            found.setdefault(tuple(each.finding.fix.edits), each)
+    for each in sorted(
+        _all(loops, findings, lower_precision), key=lambda each: (each.compiles, -each.likely)
+    ):
+        found.setdefault(tuple(each.finding.fix.edits), each)
     return list(found.values())
+
+
+def has_candidates(loops: Sequence[LoopProfile], findings: Sequence[Finding]) -> bool:
+    return any(_all(loops, findings, lower_precision=False))
 
 
 def may_try(finding: Finding) -> bool:
@@ -49,18 +53,18 @@ def is_lower_precision(finding: Finding) -> bool:
     return bool(finding.fix.edits) and finding.id in _LOWER_PRECISION
 
 
-def _all(loops: Sequence[LoopProfile], findings: Sequence[Finding]) -> Iterator[Candidate]:
+def _all(
+    loops: Sequence[LoopProfile], findings: Sequence[Finding], lower_precision: bool
+) -> Iterator[Candidate]:
+    """Those of the findings come first, since the options take time to write."""
     total = sum(loop.step_ms * loop.steps for loop in loops)
     for index, loop in enumerate(loops):
         if (weight := loop.step_ms * loop.steps / (total or 1)) < _LEAST_REACH:
             continue
         own = [each for each in findings if each.loop == index]
-        # As with a rule, one that fails on some code must not cost the rest.
-        with suppress(Exception):
-            own += [*doubted(own)]
-        with suppress(Exception):
-            own += options(loop)
-        for each in own:
+        for each in chain(own, doubted(own), options(loop)):
             likely = each.saves or (_GAINED * each.touches if each.touches else _UNKNOWN)
             reach = each.touches or min(2 * likely, 1.0)  # a prediction may well be too low
-            yield Candidate(each, loop, weight * reach, weight * likely)
+            is_allowed = may_try(each) or (lower_precision and is_lower_precision(each))
+            if is_allowed and weight * reach >= _LEAST_REACH:
+                yield Candidate(each, loop, weight * reach, weight * likely)

@@ -138,10 +138,10 @@ class FinalReport:
 
 
 def _pointer_to_tune(run: "RunProfile", report: "Report") -> list[str]:
-    from truestep.findings.trying import candidates
+    from truestep.findings.trying import has_candidates
 
     is_one_process = max(run.ranks, run.world_size) == 1
-    if is_one_process and run.budget.ending != "raised" and candidates(report.loops, report.findings, False):
+    if is_one_process and run.budget.ending != "raised" and has_candidates(report.loops, report.findings):
         command = shlex.join(run.budget.command)
         return [f"To try the edits, and get a patch that is proven faster: truestep tune {command}"]
     return []

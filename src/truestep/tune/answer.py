@@ -121,7 +121,8 @@ class _Answer:
         if tuning.kept:
             steps = min(each.verdict.steps for each in tuning.kept)
             told.append(
-                f"The check of results covers the steps that were tried ({steps:,} or more), not convergence."
+                f"The check of results covers the steps tried ({steps:,} or more), near the starting "
+                "weights, and not convergence."
             )
             told += ["No trial ran the patched script to its end."] * tuning.unreached
         return self._say(" ".join(told), DIM)
