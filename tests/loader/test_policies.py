@@ -1,5 +1,6 @@
 """RandAugment and its relatives: each edit has the library's pixels, and is drawn as the library draws it."""
 
+import gc
 import random
 from collections import Counter
 
@@ -207,3 +208,12 @@ def test_timms_training_transform_is_batched_with_timms_statistics(timm):
     expected = torch.stack(list(map(transform, unstack(column.data[:500], "pil"))))
     for view in (lambda x: x.mean((1, 2, 3)), lambda x: x.std((1, 2, 3)), lambda x: x.flatten(1).amax(1)):
         assert stats.ks_2samp(view(found), view(expected), method="asymp").pvalue > 0.001
+
+
+def test_starting_numba_leaves_no_collection_for_a_later_step():
+    from truestep.loader.kernels import driver, intrinsics
+
+    intrinsics._collect_once.cache_clear()
+    full = gc.get_stats()[2]["collections"]
+    intrinsics.compiled.__wrapped__(driver.drive)
+    assert gc.get_stats()[2]["collections"] > full

@@ -21,7 +21,8 @@ _PLAINLY = 1.15  # below this it takes a third run, since two say little of how 
 _HOPELESS = 0.7  # no noise makes a gain look like this
 _SMALL = 1.25  # lesser gains are proven more cheaply together than one by one
 _HOPE = 1.05  # an edit is given up once its gain would not reach this even with one standard error more
-_MOST_RUNS, _MOST_FINAL_RUNS = 7, 10  # of each version: the interval then narrows too slowly for the cost
+# Of each version. A screening must leave time for other edits. Only noise makes a proof so long.
+_MOST_SCREENING_RUNS, _MOST_RUNS = 5, 15
 FEWEST_FINAL_RUNS = 3  # of each, so that the final interval rests on its own runs
 _PRECISE = 0.05  # of the time, either way: the final interval need be no narrower
 
@@ -78,7 +79,7 @@ class Race:
                 break
             if gain.low > _PLAINLY:
                 return "won"
-            if is_screening and gain.ratio < _SMALL:
+            if is_screening and (gain.ratio < _SMALL or self.runs >= _MOST_SCREENING_RUNS):
                 return "hopeful" if gain.ratio >= _LEAST_GAIN else "lost"
             if self.runs > 2 and gain.low > _SURELY and gain.ratio >= _LEAST_GAIN:
                 return "won"
@@ -86,7 +87,7 @@ class Race:
 
     def measure(self) -> None:
         """It ends by the interval's width, and not by where that lies, so that the figure has no bias."""
-        while self.runs < FEWEST_FINAL_RUNS or (self.runs < _MOST_FINAL_RUNS and not self._is_precise()):
+        while self.runs < FEWEST_FINAL_RUNS or (self.runs < _MOST_RUNS and not self._is_precise()):
             self._run_next()
 
     def _is_precise(self) -> bool:

@@ -3,6 +3,7 @@
 Kernels take addresses and not arrays, so each is compiled for one signature only, and quickly.
 """
 
+import gc
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -38,6 +39,15 @@ def compiled(kernel: Any) -> Any:
         return cfunc(signature, cache=True, error_model="numpy")(kernel)
     except (RuntimeError, OSError):  # there is nowhere to write the cache
         return cfunc(signature, error_model="numpy")(kernel)
+    finally:
+        _collect_once()
+
+
+@cache
+def _collect_once() -> None:
+    """Starting numba makes enough objects to bring on a full collection, which would stall a later step."""
+    if gc.isenabled():
+        gc.collect()
 
 
 def _pointer_to(element: Any) -> Any:
