@@ -25,7 +25,8 @@ filters = torch.randn(30, 1, kernel, kernel, device=device) / kernel
 
 def fft_conv(x, w, pad):
     x = F.pad(x, pad)
-    size = [n + -n % 2 ** max(n.bit_length() - 3, 0) for n in x.shape[-2:]]
+    size = [n - min(pad) for n in x.shape[-2:]]  # the transform wraps round, so the two sides share zeros
+    size = [n + -n % 2 ** max(n.bit_length() - 3, 0) for n in size]
     a, b = torch.fft.rfftn(x, size), torch.fft.rfftn(w, size).conj()
     y = torch.fft.irfftn(torch.einsum("...ixy,oixy->...oxy", a, b), size)
     return y[..., : x.shape[-2] - w.shape[-2] + 1, : x.shape[-1] - w.shape[-1] + 1]

@@ -1,5 +1,7 @@
 """The code that `large-kernel-conv` suggests is run, and must do what the convolution did."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -42,6 +44,14 @@ def test_results_and_gradients_are_those_of_the_convolution(data, weight, stride
     torch.testing.assert_close(got, expected)
     upstream = torch.randn_like(expected)
     torch.testing.assert_close(*(torch.autograd.grad(y, leaves, upstream) for y in (got, expected)))
+
+
+def test_no_padding_lets_the_transform_wrap_round_onto_data():
+    for length, kernel, left, right in product((1, 4, 7), (1, 3, 6), (0, 1, 3, 8), (0, 2, 3, 9)):
+        x, w = torch.rand(1, 1, length).double(), torch.rand(1, 1, kernel).double()
+        if length + left + right >= kernel:
+            expected = F.conv1d(F.pad(x, (left, right)), w)
+            torch.testing.assert_close(suggested(x, w, None, (1,), ((left, right),)), expected)
 
 
 def test_a_type_that_the_fft_does_not_take_is_widened_and_given_back():

@@ -108,7 +108,9 @@ def fft_source(convolution: Convolution, name: str = "fft_conv") -> str:
         [
             f"def {name}(x, w, bias=None, pad=(0, 0)):",
             "    x = torch.nn.functional.pad(x, pad)",
-            f"    size = [n + -n % 2 ** max(n.bit_length() - 3, 0) for n in x.shape[{-count}:]]",
+            "    # The transform wraps round, so the zeros on one side serve the other too.",
+            f"    size = [max(n - min(pad), k, n - k + 1) for n, k in zip(x.shape[{-count}:], w.shape[2:])]",
+            "    size = [n + -n % 2 ** max(n.bit_length() - 3, 0) for n in size]",
             f"    a, b = torch.fft.rfftn(x{wide}, size), torch.fft.rfftn(w{wide}, size).conj()",
             f"    y = torch.fft.irfftn({mixed}, size)",
             f"    y = y[..., {kept}]",

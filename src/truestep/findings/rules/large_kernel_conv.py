@@ -46,7 +46,7 @@ def _fft_time(operation: Operation, convolution: Convolution, operations: Operat
         # A GPU multiplies far faster than it reads, and reading is what limits its FFTs.
         reading = _CACHED * operations.element_ns
         pace = reading if operations.on_device else min(pace, reading)
-    size = prod(map(fft_length, convolution.padded))
+    size = prod(map(fft_length, convolution.padded))  # at most
     outputs, inputs = convolution.weight[:2]
     planes = convolution.batch * (convolution.channels + outputs) + outputs * inputs
     mixed = convolution.batch * outputs * inputs / 2 * (_MIXING if inputs > 1 else 2)
