@@ -62,7 +62,7 @@ def test_an_iterable_dataset_is_not_cacheable():
             raise AssertionError("a sample was read")
 
     obstacles = ("Stream is an IterableDataset",)
-    assert advise(DataLoader(Stream())) == Advice(False, False, (), (), obstacles, True)
+    assert advise(DataLoader(Stream())) == Advice(False, False, (), (), obstacles, True, stays_slow=True)
 
 
 def test_a_dataset_that_fails_under_inspection_gets_no_advice():
