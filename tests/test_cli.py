@@ -73,7 +73,7 @@ def test_the_demo_finds_the_fault_and_proves_its_cure(tmp_path):
     assert re.search(r"per-sample-(transform|loading) at slow.py", report)
     assert "proven faster: truestep tune slow.py\n" in report
     assert float(re.search(r"(?m)^([\d.]+) times as fast", tuned)[1]) > 1.3
-    assert "import truestep." in tuned
+    assert "It makes the script import truestep." in " ".join(tuned.split())
 
     (folder,) = tmp_path.glob("truestep-demo-*")
     subprocess.run(re.search(r"patch -p1 < .*", tuned)[0], shell=True, cwd=folder, check=True)

@@ -3,6 +3,7 @@
 The edits are read from the JSON and made as docs/json.md says, without the product's help.
 """
 
+import re
 import shutil
 
 import pytest
@@ -85,7 +86,14 @@ def test_each_edit_runs_and_keeps_the_results_that_it_promises(tmp_path, path):
         if finding["id"] == "dropped-work":  # a layer is given fewer rows
             torch.testing.assert_close(after["weights"], before["weights"])
         elif not finding["changes_results"]:
-            assert_same(before, after)
+            # The variables of a loop that the edit has replaced go with it.
+            words = {
+                side: set(re.findall(r"\w+", " ".join(e[side] for e in finding["edits"])))
+                for side in ("old", "new")
+            }
+            gone = words["old"] - words["new"] - after["variables"].keys()
+            left = {name: value for name, value in before["variables"].items() if name not in gone}
+            assert_same(before | {"variables": left}, after)
 
 
 @pytest.mark.cuda
