@@ -189,7 +189,7 @@ def test_ctrl_c_ends_with_the_best_patch_so_far(tune):
     result = tune(runs)
     assert (result["ending"], result["confirmed"], result["speedup"]) == ("interrupted", False, 2)
     assert "quick_first" in result["patch"] and "quick_second" not in result["patch"]
-    assert "cut short" in result["trials"][1]["reason"] and "not measured again" in result["text"]
+    assert "cut short" in result["trials"][1]["reason"] and "no second race" in result["text"]
 
 
 def test_a_signal_costs_no_patch_whenever_and_however_often_it_comes(tune, monkeypatch):

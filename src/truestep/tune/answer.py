@@ -58,7 +58,7 @@ class _Answer:
             told.append(f"Measured anew against the original, in {counted(tuning.runs, 'run')} of each.")
         else:
             told.append(
-                "This is the trials' own figure, which may be a lucky one: it was not measured again."
+                "This is the trials' own figure, which may be a lucky one: no second race confirmed it."
             )
         return self._say(headline, GOOD) + self._say(" ".join(told + self._whole_run()), PLAIN, "  ")
 
