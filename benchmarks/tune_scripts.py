@@ -3,7 +3,7 @@
     python benchmarks/tune_scripts.py [--loops FOLDER] [--repeats N] [--budget SECONDS] [--keep DIR] [NAME...]
 
 It tunes three examples, the scripts in findings/, and each FOLDER of slow loops, such as slow_loops/. Then a
-script, its patched copy and its twin that was mended by hand take turns. Percentages are of a step saved.
+script, its patched copy and its mended twin take turns. Percentages are of a step saved.
 A script is `cured` if the patch saves at least half of what the twin does. One named healthy_* has no twin,
 and its patch, if it gets one, must save at least half of what tune said.
 A NAME may be a pattern, such as 'healthy_*'. The number of cures is judged only if no NAME is given.
