@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from truestep.capture.process.trial_limits import LoopName
 from truestep.findings.trying import Candidate, candidates
+from truestep.tune.joining import is_import
 from truestep.tune.model import Trial, Tuning
 from truestep.tune.stages import Stage
 
@@ -61,5 +62,5 @@ def _trial_of(candidate: Candidate, stage: Stage) -> Trial:
 
 def _key(trial: Trial) -> object:
     """Not the imports, which an edit that was kept may have brought."""
-    code = (line for line in trial.finding.fix.code.split("\n") if not line.startswith(("import ", "from ")))
+    code = (line for line in trial.finding.fix.code.split("\n") if not is_import(line))
     return trial.finding.id, trial.where, *code

@@ -94,7 +94,7 @@ def _from_trials(tuning: Tuning, first: Stage) -> None:
     gains = [each.gain for each in tuning.kept if each.gain]
     ratio = math.prod(each.ratio for each in gains)
     factor = math.exp(math.hypot(*(math.log(each.high / each.ratio) for each in gains)))
-    tuning.gain = Gain(ratio, ratio / factor, ratio * factor)
+    tuning.gain = Gain.within(ratio, factor)
     own = (each.gain.ratio for each in tuning.kept if each.gain and first.workload.costliest in each.loops)
     tuning.after_ms = tuning.before_ms and tuning.before_ms / math.prod(own)
     tuning.start_up = sum(each.start_up + each.compiling for each in tuning.kept)

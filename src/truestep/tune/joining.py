@@ -35,7 +35,7 @@ def share_out(whole: Trial, members: Sequence[Trial]) -> None:
             member.verdict = whole.verdict
         if whole.kept and whole.gain:
             ratio, factor = whole.gain.ratio**part, (whole.gain.high / whole.gain.ratio) ** math.sqrt(part)
-            member.gain = Gain(ratio, ratio / factor, ratio * factor)
+            member.gain = Gain.within(ratio, factor)
             member.start_up, member.compiling = part * whole.start_up, part * whole.compiling
 
 
@@ -50,7 +50,7 @@ def _merged(edits: Sequence[Edit], more: Sequence[Edit]) -> list[Edit] | None:
             added = (
                 line
                 for line in new.new.removeprefix(f"{new.old}\n").split("\n")
-                if not (_imports(line) and line in have)
+                if not (is_import(line) and line in have)
             )
             merged.remove(old)
             new = old._replace(new="\n".join([*have, *added]))
@@ -63,5 +63,5 @@ def _overlap(one: Edit, other: Edit) -> bool:
     return one.path == other.path and max(one.line, other.line) <= last
 
 
-def _imports(line: str) -> bool:
+def is_import(line: str) -> bool:
     return line.startswith(("import ", "from "))

@@ -50,6 +50,10 @@ class Gain(NamedTuple):
     low: float = 1.0
     high: float = 1.0
 
+    @classmethod
+    def within(cls, ratio: float, factor: float) -> "Gain":
+        return cls(ratio, ratio / factor, ratio * factor)
+
 
 @dataclass(eq=False)
 class Trial:

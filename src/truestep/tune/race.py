@@ -64,7 +64,7 @@ class Race:
             return None
         ratio, (error, freedom) = self._ratio(), self._error()
         factor = math.exp(student_t(freedom) * error)
-        return Gain(ratio, ratio / factor, ratio * factor)
+        return Gain.within(ratio, factor)
 
     def decide(self, is_screening: bool = False) -> Outcome:
         """Whether the second version is faster by enough. Screening leaves a small gain `hopeful`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from truestep.capture.process.trial_limits import Stop
 from truestep.tune.checks import Observed
@@ -26,18 +26,15 @@ class Entrant:
     stop: Stop | None
     patience: float
     timings: list[Workload] = field(default_factory=list)
-    _observed: Observed | None = None
 
     def time(self) -> Workload:
         self.timings.append(self.runs.timed(self.version, self.stop, self.patience))
         return self.timings[-1]
 
-    @property
+    @cached_property
     def observed(self) -> Observed:
-        if self._observed is None:
-            run = partial(self.runs.watched, self.version, self.stop, 2 * self.patience)
-            self._observed = Observed(run, str(self.runs.new_folder()))
-        return self._observed
+        run = partial(self.runs.watched, self.version, self.stop, 2 * self.patience)
+        return Observed(run, str(self.runs.new_folder()))
 
     @property
     def start_up(self) -> float:

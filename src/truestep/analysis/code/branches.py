@@ -22,15 +22,13 @@ def is_fixed(loop: LoopProfile, test: ast.expr) -> bool:
 
 def fixed_conditions(loop: LoopProfile, line: SourceLine) -> list[tuple[ast.If, bool]]:
     """Each such `if` in the loop around a line, with what its test must be for the line to run."""
-    inside = line.path[line.path.index(head) :] if (head := loop.line.loop) and head in line.path else []
-    pairs = ((node, inner) for node, inner in pairwise(inside) if isinstance(node, ast.If))
+    pairs = ((node, inner) for node, inner in pairwise(_from_loop(loop, line)) if isinstance(node, ast.If))
     return [(node, inner in node.body) for node, inner in pairs if is_fixed(loop, node.test)]
 
 
 def needed_for(loop: LoopProfile, line: SourceLine) -> Iterator[str]:
     """Code that is true wherever a line of the loop runs, and the same in every step."""
-    inside = line.path[line.path.index(head) :] if (head := loop.line.loop) and head in line.path else []
-    for node, inner in pairwise(inside):
+    for node, inner in pairwise(_from_loop(loop, line)):
         match node:
             case ast.If(ast.BoolOp(ast.And(), tests), body) if inner in body:
                 yield from (ast.unparse(each) for each in tests if is_fixed(loop, each))
@@ -55,3 +53,8 @@ def _plain(test: ast.expr, value: bool) -> tuple[str, bool]:
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         return _plain(test.operand, not value)
     return ast.unparse(test), value
+
+
+def _from_loop(loop: LoopProfile, line: SourceLine) -> list[ast.stmt]:
+    """The statements that hold a line, from the loop's own inwards."""
+    return line.path[line.path.index(head) :] if (head := loop.line.loop) and head in line.path else []

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from truestep.analysis.code.frames import frame_of
-from truestep.analysis.code.temporaries import readers
+from truestep.analysis.code.temporaries import block_of, readers
 from truestep.source import Source, SourceFile, SourceLine, called, calls_in, last_name, walk
 from truestep.trace.timeline import Frame
 
@@ -79,9 +79,9 @@ def last_initialising(source: Source, line: SourceLine, model: ast.expr) -> Sour
     return found
 
 
-def _following(file: SourceFile, node: ast.AST) -> list[ast.stmt]:
-    blocks = (block for _, block in ast.iter_fields(file.parents.get(node, node)) if isinstance(block, list))
-    return next((block[block.index(node) + 1 :] for block in blocks if node in block), [])
+def _following(file: SourceFile, node: ast.stmt) -> list[ast.stmt]:
+    block = block_of(file, node)
+    return block[block.index(node) + 1 :]
 
 
 def _reaches(source: Source, file: SourceFile, node: ast.AST, endings: tuple[str, ...]) -> bool:

@@ -35,9 +35,7 @@ def trainer_of(loop: LoopProfile) -> TrainerKind | None:
 
 
 def lightning_trainer(loop: LoopProfile) -> TrainerCall | None:
-    """The only call that makes one, or else the only one whose result the loop's line uses."""
-    calls = _calls_of(loop.source, _LIGHTNINGS)
-    return _only(calls) or _only([each for each in calls if _is_used_by(loop.source, each, loop.line)])
+    return _trainer(loop, _LIGHTNINGS)
 
 
 def training_arguments(loop: LoopProfile) -> TrainerCall | None:
@@ -47,7 +45,7 @@ def training_arguments(loop: LoopProfile) -> TrainerCall | None:
     ]
     if not (calls[1:] or _calls_of(loop.source, _PARSERS)):
         return _only(calls)
-    trainer = _trainer(loop)
+    trainer = _trainer(loop, _TRAINERS)
     return _only([each for each in calls if trainer and _is_used_by(loop.source, each, trainer.line)])
 
 
@@ -63,13 +61,14 @@ def arguments_parser(loop: LoopProfile) -> tuple[SourceLine, ast.expr] | None:
 
 def arguments_given(loop: LoopProfile) -> tuple[SourceLine, ast.expr] | None:
     """The statement that makes the Trainer, and the variable in which it is given them."""
-    trainer = _trainer(loop)
+    trainer = _trainer(loop, _TRAINERS)
     given = argument(trainer.call, 1, "args") if trainer else None
     return (trainer.line, given) if trainer and given and last_name(given) else None
 
 
-def _trainer(loop: LoopProfile) -> TrainerCall | None:
-    calls = _calls_of(loop.source, _TRAINERS)
+def _trainer(loop: LoopProfile, patterns: tuple[str, ...]) -> TrainerCall | None:
+    """The only call that makes one, or else the only one whose result the loop's line uses."""
+    calls = _calls_of(loop.source, patterns)
     return _only(calls) or _only([each for each in calls if _is_used_by(loop.source, each, loop.line)])
 
 

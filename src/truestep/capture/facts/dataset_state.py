@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from truestep.capture.stacks.frames import code_within
 from truestep.loader.sources.state import MOST_OBJECTS, is_library, only_seeds, reachable
 
 # Their objects hold data or settings that no reading changes, or they see to workers themselves.
@@ -35,7 +36,7 @@ def names_read(loader: DataLoader[Any]) -> list[str] | None:
         if _keeps_state(value):
             return None
         if isinstance(value, FunctionType) and not is_library(value):
-            for code in _codes(value.__code__):
+            for code in code_within(value.__code__):
                 if not _is_pure(code, value.__code__.co_freevars):
                     return None
                 names.update(code.co_names, value.__code__.co_freevars)
@@ -60,13 +61,6 @@ def _keeps_state(value: Any) -> bool:
     if home == "PIL":
         return getattr(value, "fp", None) is not None
     return not (hasattr(value, "__dict__") or isinstance(value, tuple) or home in _PLAIN)
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _codes(inner)
 
 
 def _is_pure(code: CodeType, outer: tuple[str, ...]) -> bool:

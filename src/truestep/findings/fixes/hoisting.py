@@ -43,7 +43,7 @@ def _cached(loop: LoopProfile, kind: str) -> Fix | None:
     """Only where the source shows that no call of these layers, now or later, is given another graph."""
     facts = loop.flow.facts if loop.flow else None
     weights = [each for each in facts.weights if each.module_type == kind] if facts else []
-    made = {tuple(map(loop.source.at, loop.stacks.frames(each.made)[-2:])) for each in weights}
+    made = {tuple(loop.source_lines(each.made)[-2:]) for each in weights}
     inserts, first = [], int(kind not in _CACHING_FEATURES)
     for lines in sorted(made, key=lambda each: [line.number for line in each]):
         match lines, [line.statement for line in lines]:
@@ -66,7 +66,7 @@ def where_it_stands(loop: LoopProfile, work: Collection[Action]) -> Fix | None:
     times = summed((loop.source.at(loop.stacks.frame(each.site.stack)), each.time) for each in work)
     measured = (each for each in loop.flow.measured if each.gives and not each.backward) if loop.flow else ()
     others = {each.site.stack for each in measured if each not in work and each.name not in BLANK}
-    new = {loop.source.at(frame).innermost for stack in others for frame in loop.stacks.frames(stack)}
+    new = {line.innermost for stack in others for line in loop.source_lines(stack)}
     return remembered(loop.source, largest(times), {line.statement for line in times}, new)
 
 

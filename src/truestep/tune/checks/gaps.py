@@ -8,6 +8,7 @@ from statistics import median
 
 import numpy as np
 
+from truestep.analysis.sums import grouped
 from truestep.capture.results.seen import END, Fingerprint, Look, Seen
 from truestep.tune.checks.outputs import Pair, paired_outputs
 
@@ -143,7 +144,4 @@ def _largest_gradients(seen: Seen) -> dict[int, float]:
 
 
 def by_series(gaps: Iterable[Distance]) -> dict[Series, list[Distance]]:
-    grouped = defaultdict(list)
-    for gap in gaps:
-        grouped[gap.series].append(gap)
-    return grouped
+    return grouped((gap.series, gap) for gap in gaps)
