@@ -60,3 +60,17 @@ def test_the_final_interval_holds_the_truth(noise):
     for race in finals:
         race.measure()
     assert sum(race.gain.low < 1.5 < race.gain.high for race in finals) > 0.9 * RACES
+
+
+def test_a_screening_goes_on_while_disturbed_runs_leave_room_for_a_large_gain():
+    def race(before, after):
+        made = [], []
+        runners = (
+            lambda own=own, times=times: own.append(times[len(own)]) or own
+            for own, times in zip(made, (before, after), strict=True)
+        )
+        return Race(Scatter(), *runners)
+
+    assert race([1.3] * 5, [1.75, 1.0, 1.0, 1.0, 1.0]).decide(is_screening=True) != "lost"
+    calm = race([1.0] * 5, [1.0] * 5)
+    assert (calm.decide(is_screening=True), calm.runs) == ("lost", 2)

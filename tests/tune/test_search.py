@@ -77,7 +77,7 @@ def test_the_likeliest_is_tried_first_and_each_cure_uncovers_the_next(tune):
             "unchecked",
             "nothing to compare",
         ),
-        (Cost("it", 9, compiling=30), "unchecked", "adds 30 s of start-up, and saves only 18 s"),
+        (Cost("it", 9, compiling=30), "unchecked", "adds 30 s of start-up, and saves at most 20"),
         (Cost("compile", 9, predicted=0.05), "unchecked", "could not win back compiling"),
     ],
 )
@@ -103,6 +103,13 @@ def test_a_long_run_wins_back_compiling(tune, done, said):
     result = tune(SimulatedRuns([Cost("compile", 10, compiling=30)], done))
     assert kept(result) and result["startup_seconds"] == 30
     assert result["break_even_step"] == 3000 and said in result["text"]
+
+
+def test_a_race_ends_once_no_gain_that_is_still_likely_would_pay_for_the_start_up(tune):
+    runs = SimulatedRuns([Cost("compile", 0.6, predicted=0.5, compiling=30)])
+    (trial,) = tune(runs)["trials"]
+    assert "it adds 30 s of start-up, and saves at most" in trial["reason"]
+    assert runs.clock < 4 * 30
 
 
 def test_an_edit_that_breaks_the_scripts_end_is_dropped_unless_that_fails_anyway(tune):

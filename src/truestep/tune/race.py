@@ -66,8 +66,11 @@ class Race:
         factor = math.exp(student_t(freedom) * error)
         return Gain.within(ratio, factor)
 
-    def decide(self, is_screening: bool = False) -> Outcome:
-        """Whether the second version is faster by enough. Screening leaves a small gain `hopeful`."""
+    def decide(self, is_screening: bool = False, check: Callable[[Gain], None] = lambda _: None) -> Outcome:
+        """Whether the second version is faster by enough. Screening leaves a small gain `hopeful`.
+
+        `check` may raise, once even the best that the interval allows is not worth further runs.
+        """
         while self.runs < _MOST_RUNS:
             self._run_next()
             gain = self.gain
@@ -77,9 +80,12 @@ class Race:
                 continue
             if gain.ratio * math.exp(self._error()[0]) < _HOPE or self.runs == 1:
                 break
+            check(gain)
             if gain.low > _PLAINLY:
                 return "won"
-            if is_screening and (gain.ratio < _SMALL or self.runs >= _MOST_SCREENING_RUNS):
+            # Disturbed runs may hide a large gain, and so are no reason to give an edit up.
+            is_small = _LEAST_GAIN <= gain.ratio < _SMALL or gain.high < _SMALL
+            if is_screening and (is_small or self.runs >= _MOST_SCREENING_RUNS):
                 return "hopeful" if gain.ratio >= _LEAST_GAIN else "lost"
             if self.runs > 2 and gain.low > _SURELY and gain.ratio >= _LEAST_GAIN:
                 return "won"

@@ -1,5 +1,6 @@
 """Trying one edit: its speed, its results, and then a longer run, which is also the next profile."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from truestep.capture.process.trial_limits import Stop
@@ -7,7 +8,7 @@ from truestep.errors import InputError
 from truestep.findings.trying import is_lower_precision
 from truestep.text import duration
 from truestep.tune.checks import verdict_on
-from truestep.tune.model import Dropped, RunFailed, Trial, Verdict
+from truestep.tune.model import Dropped, Gain, RunFailed, Trial, Verdict
 from truestep.tune.race import Outcome, Race, Scatter
 from truestep.tune.rehearsal import check_ending, check_loops, check_pace, surveyed
 from truestep.tune.stages import Entrant, Stage
@@ -60,10 +61,15 @@ class Trials:
         own = stage.entrant(stop := self.stop_for(stage, trial))
         edited = Entrant(stage.runs, version, stop, stage.patience(stop, trial.compiles))
         race = stage.race(self.scatter, own, edited, stage.survey.weighed, reuses=is_screening)
-        outcome = _timed(race, trial, is_screening)
-        trial.start_up = edited.start_up - own.start_up
-        trial.compiling = max(edited.timings[0].compiling - own.timings[0].compiling, 0.0)
-        _check_that_it_pays(trial, length)
+
+        def check_start_up(gain: Gain) -> None:
+            trial.start_up = edited.start_up - own.start_up
+            trial.compiling = max(edited.timings[0].compiling - own.timings[0].compiling, 0.0)
+            _check_that_it_pays(trial, length, gain.high, "at most")
+
+        outcome = _timed(race, trial, is_screening, check_start_up)
+        assert trial.gain
+        _check_that_it_pays(trial, length, trial.gain.ratio)
         trial.verdict = _verdict(edited, own, is_lower_precision(trial.finding))
         if not trial.verdict.passes:
             raise Dropped(trial.verdict.reason or "its results could not be compared")
@@ -77,14 +83,14 @@ class Trials:
             # Evaluation, or a short batch, is compiled anew.
             known = edited.timings[-1].compiling + stage.workload.compiling
             trial.compiling += max(after.workload.compiling - known, 0.0)
-            _check_that_it_pays(trial, length)
+            _check_that_it_pays(trial, length, trial.gain.ratio)
         after.has_ended = check_ending(stage, after)
         return after
 
 
-def _timed(race: Race, trial: Trial, is_screening: bool) -> Outcome:
+def _timed(race: Race, trial: Trial, is_screening: bool, check: Callable[[Gain], None]) -> Outcome:
     try:
-        outcome = race.decide(is_screening)
+        outcome = race.decide(is_screening, check)
     finally:
         trial.gain = race.gain
     if outcome == "lost":
@@ -98,11 +104,11 @@ def _unproven(trial: Trial) -> Dropped:
     return Dropped(f"{'no clear gain' if trial.was_unclear else 'slower'}, at {times(trial.gain)}")
 
 
-def _check_that_it_pays(trial: Trial, length: float | None) -> None:
-    assert trial.gain
+def _check_that_it_pays(trial: Trial, length: float | None, ratio: float, bound: str = "only") -> None:
     cost = trial.start_up + trial.compiling
-    if length is not None and cost > max(saved := length * (1 - 1 / trial.gain.ratio), FREE_START_UP):
-        raise Dropped(f"it adds {duration(1000 * cost)} of start-up, and saves only {duration(1000 * saved)}")
+    if length is not None and cost > max(saved := length * (1 - 1 / ratio), FREE_START_UP):
+        saves = f"{bound} {duration(1000 * saved)}"
+        raise Dropped(f"it adds {duration(1000 * cost)} of start-up, and saves {saves}")
 
 
 def _verdict(edited: Entrant, own: Entrant, lower_precision: bool) -> Verdict:
