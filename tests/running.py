@@ -82,18 +82,18 @@ class Recorded:
         return sum(line.true_ms for line in loop.lines if line.line == number) / loop.step_ms
 
 
-def record(folder, body, preamble=PREAMBLE, limits=None, windowed=True):
+def record(folder, body, preamble=PREAMBLE, limits=None, windowed=True, raises=()):
     """Record a script in this process, and report on what was saved."""
     script, out = Script.write(folder, body, preamble), folder / "run"
     out.mkdir()
-    variables = record_script(script.path, out, limits, windowed, name=None)
+    variables = record_script(script.path, out, limits, windowed, name=None, raises=raises)
     recorded = Recorded(script, out)
     recorded.variables = variables
     return recorded
 
 
-def record_script(path, out, limits, windowed=True, name="__main__"):
-    """Gives the variables that it leaves."""
+def record_script(path, out, limits, windowed=True, name="__main__", raises=()):
+    """Gives the variables that it leaves. It may die of an error that it `raises`."""
     import torch
 
     from truestep.capture.process.limits import LimitReached
@@ -108,6 +108,9 @@ def record_script(path, out, limits, windowed=True, name="__main__"):
     try:
         return runpy.run_path(str(path), run_name=name)
     except LimitReached:
+        return {}
+    except raises as error:
+        session.note_ending(error)
         return {}
     finally:
         session.finish()

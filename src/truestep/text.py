@@ -9,9 +9,11 @@ _MOST_NAMED = 6  # spans of ranks: more would not fit in a sentence
 
 
 def duration(ms: float) -> str:
-    """The units change where rounding would give 1e+03 ms or 0.0000 ms, and at two minutes."""
+    """The units change where rounding would give 1e+03 ms or 0.0000 ms, and at two minutes and hours."""
     if not math.isfinite(ms):
         return "an unknown time"
+    if ms >= 7_200_000:
+        return f"{ms / 3_600_000:,.1f} h"
     if ms >= 120_000:
         return f"{ms / 60_000:,.1f} min"
     if ms >= 999.5:
@@ -41,6 +43,11 @@ def amount(value: float, unit: str) -> str:
             return f"{value:.3g} {prefix}{unit}"
         value /= 1000
     return f"{figure(value)} P{unit}"
+
+
+def size(count: float) -> str:
+    """Of bytes."""
+    return amount(count, "B")
 
 
 def counted(count: int, noun: str) -> str:

@@ -226,6 +226,7 @@ class _Recorder:
         clock = device.DeviceClock(_cuda(program.hardware))
         self._windows = windows.Windows(profiler, _Tracer(program), mock.Mock(), clock, print, Limits())
         self.steps = steps.StepTimer(None, clock, self._windows, self._skip)
+        self.steps.memory.is_on = False
 
     def run(self, loop):
         statement = LoopStatement(FILE, loop.line, loop.last_line, loop.line, "<module>")

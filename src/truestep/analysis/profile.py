@@ -13,6 +13,7 @@ from truestep.analysis.arithmetic.peaks import Peak, peak_of
 from truestep.analysis.budget import Budget, budget_of
 from truestep.analysis.flow.graph import DataFlow
 from truestep.analysis.ledger import Ledger, Share
+from truestep.analysis.memory.use import MemoryUse
 from truestep.analysis.replay.gains import Gains
 from truestep.analysis.stacks import Stacks
 from truestep.analysis.views import costs
@@ -35,6 +36,7 @@ from truestep.analysis.whole_run.timing import Timing
 from truestep.analysis.window.analyse import Window
 from truestep.source import Source, SourceLine
 from truestep.trace.saved.functions import LibraryFunction
+from truestep.trace.saved.memory import MemoryLog
 from truestep.trace.saved.recording import LoopKind, LoopRecord, Place, Recording
 from truestep.trace.timeline import Frame, LineSpan
 
@@ -82,6 +84,7 @@ class LoopProfile:
     typical_windows: bool = True  # False where their inputs were of another size than most steps' are
     was_stopped: bool = False  # the program had not come to its end
     cores: int = 1  # that the process can count on
+    worker_memory: Sequence[MemoryLog] = ()
 
     # From the run's other loops.
     weight: float = 1.0  # its share of all loops' time
@@ -267,6 +270,10 @@ class LoopProfile:
         return Fetching(self) if self.record.loaders and any(part.ms for part in self.fetch_parts) else None
 
     @cached_property
+    def memory(self) -> MemoryUse | None:
+        return MemoryUse(self, self.record.memory) if self.record.memory else None
+
+    @cached_property
     def waits(self) -> Waits:
         return Waits(self)
 
@@ -295,6 +302,10 @@ class RunProfile:
     recording: Recording | None = None  # of a job's first rank; None for a trace
     ranks: int = 1  # that were found
     world_size: int = 0  # of the job that it is a rank of, where that is known
+
+    @cached_property
+    def source(self) -> Source:
+        return self.loops[0].source if self.ranks == 1 and self.loops else Source(self.sources)
 
     @cached_property
     def budget(self) -> Budget:

@@ -14,6 +14,8 @@ from time import perf_counter_ns, sleep
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from truestep import __version__, own_imports
 from truestep.capture.facts.endings import outcome_of
 from truestep.capture.facts.secrets import masked_command
@@ -55,6 +57,7 @@ class Session:
         self.recording = Recording(title=encodable(title), cores=_cores(), windowed=windowed)
         self.pid = os.getpid()
         self.times_stopped = 0
+        self.follows_memory = True  # a run that is only timed has no use for that
         self.device_error: BaseException | None = None  # the program's own, not yet raised in it
         self.told: list[str] = []  # the warnings that have been printed already
         # Called when a limit is reached and raising an exception cannot end the program.
@@ -91,7 +94,9 @@ class Session:
     def note_ending(self, ending: Outcome | BaseException | None) -> None:
         """Or the exception that has left the program. The first counts: what follows may come of it."""
         if not isinstance(ending, Outcome):
-            ending = outcome_of(ending, self.places, self._command)
+            error, ending = ending, outcome_of(ending, self.places, self._command)
+            if ending.ending == "raised" and self._instruments and not self.recording.outcome:
+                ending = replace(ending, shortage=self._call(self._instruments.post_mortems.of, error))
         if ending.ending != "finished":
             self.recording.outcome = self.recording.outcome or ending
 
@@ -349,6 +354,8 @@ class Session:
             print(f"truestep: {message}", file=sys.__stderr__)
 
     def _unhook(self) -> None:
+        if self._instruments:
+            self._instruments.post_mortems.stop()
         hidden_handlers.defer_with(None)
         self.patches.remove()
         self.places.code.warn_of_edits()

@@ -7,7 +7,7 @@ from functools import cache
 from itertools import combinations
 
 from truestep.analysis.flow.frees import Frees
-from truestep.analysis.profile import LoopProfile
+from truestep.analysis.profile import LoopProfile, RunProfile
 from truestep.analysis.replay.caches import with_warm_caches
 from truestep.analysis.replay.gains import WORTH
 from truestep.analysis.replay.replay import Change
@@ -15,6 +15,8 @@ from truestep.analysis.unplaced import unplaced
 from truestep.findings.model import Explained, Finding
 from truestep.findings.rules import RULES
 from truestep.findings.rules.idle_gpu import without_repeated_verdict
+from truestep.findings.rules.memory_growth import memory_growth
+from truestep.findings.rules.out_of_memory import out_of_memory
 from truestep.findings.rules.slow_rank import SLOW_RANK, with_slow_ranks
 from truestep.findings.rules.small_batch import giving_way
 from truestep.trace.timeline import WholeFunction
@@ -37,6 +39,8 @@ def find(loops: Sequence[LoopProfile]) -> tuple[list[Finding], list[list[str]]]:
         judged = with_slow_ranks(loop, judged)
         with _surviving(failures[index], "The check for repeated findings"):
             asides = without_repeated_verdict(loop, judged, asides)
+        with _surviving(failures[index], "The check for memory growth"):
+            asides += memory_growth(loop)
         for each in map(_placed, judged + asides):
             # A change keeps its whole window alive.
             found.append(replace(each, loop=index, change=None, overlaps=[first + n for n in each.overlaps]))
@@ -45,6 +49,14 @@ def find(loops: Sequence[LoopProfile]) -> tuple[list[Finding], list[list[str]]]:
     return [
         replace(each, overlaps=sorted(numbers[found[n]] for n in each.overlaps)) for each in ranked
     ], failures
+
+
+def with_post_mortem(run: RunProfile, found: list[Finding], failures: list[str]) -> list[Finding]:
+    """It comes before all others."""
+    first: list[Finding] = []
+    with _surviving(failures, "The post-mortem on memory"):
+        first += out_of_memory(run, found)
+    return first + [replace(each, overlaps=[len(first) + n for n in each.overlaps]) for each in found]
 
 
 def is_aside(finding: Finding) -> bool:

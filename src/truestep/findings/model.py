@@ -7,9 +7,11 @@ from typing import Literal, NamedTuple
 
 from truestep.analysis.replay.gains import WORTH
 from truestep.analysis.replay.replay import Change
+from truestep.findings.memory import Leak, PostMortem
 from truestep.trace.timeline import Frame
 
 SKETCH = "A sketch, to adapt:"
+NO_LOOP = -1  # in place of a loop's index: memory can run out anywhere
 
 # A fault has a change that should gain. What a setting gains depends on the chip, and only a run can tell.
 # An explanation proposes no change: it says why a line only looks slow, or what takes the time.
@@ -75,6 +77,7 @@ class Finding:
     least: float = WORTH  # with a smaller gain it is not shown
     place: Frame | None = None  # in a trace with stacks: it becomes `frame` once the findings are settled
     touches: float | None = None  # of a setting: the share of the step that it could make quicker
+    memory: Leak | PostMortem | None = None  # such a finding claims none of the step's time
 
     # The engine fills these in.
     loop: int = 0

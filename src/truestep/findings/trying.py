@@ -45,7 +45,8 @@ def has_candidates(loops: Sequence[LoopProfile], findings: Sequence[Finding]) ->
 
 
 def may_try(finding: Finding) -> bool:
-    return bool(finding.fix.edits) and not finding.changes_results and finding.id not in _HYPERPARAMETERS
+    is_harmless = not finding.changes_results and finding.id not in _HYPERPARAMETERS
+    return bool(finding.fix.edits) and is_harmless and not finding.memory
 
 
 def is_lower_precision(finding: Finding) -> bool:

@@ -12,7 +12,8 @@ from truestep.analysis.profile import LoopProfile, RankTime
 from truestep.analysis.views.costs import Cause, SiteCost
 from truestep.analysis.views.modules import ModuleCost
 from truestep.analysis.views.operators import OperatorCost
-from truestep.findings.model import Finding
+from truestep.findings.model import NO_LOOP, Finding
+from truestep.report.memory_json import finding_memory, loop_memory
 from truestep.report.model import Report
 from truestep.report.wording import takes
 
@@ -111,6 +112,7 @@ def _loop(loop: LoopProfile) -> dict[str, Any]:
         "outside_modules": [
             {"name": cost.holder.name} | _own_time(loop, cost, digits) for cost in loop.modules.others
         ],
+        "memory": loop_memory(loop),
         "input": [
             {
                 "kind": part.kind,
@@ -228,7 +230,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "id": finding.id,
         "kind": finding.kind,
         "where": finding.where,
-        "loop": finding.loop,
+        "loop": None if finding.loop == NO_LOOP else finding.loop,
         "rank": finding.rank,
         "saves": rounded(finding.saves, 4),
         **({"at_most": True} if finding.at_most else {}),
@@ -240,4 +242,5 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "advice": finding.fix.advice,
         "edits": [{"path": e.path, "line": e.line, "old": e.old, "new": e.new} for e in finding.fix.edits],
         "sketch": finding.fix.sketch,
+        **({"memory": finding_memory(finding.memory)} if finding.memory else {}),
     }

@@ -6,8 +6,8 @@ from typing import NamedTuple, TextIO
 
 from truestep.analysis.profile import LoopProfile
 from truestep.findings.engine import is_aside
-from truestep.findings.model import Edit, Finding, Fix
-from truestep.report import ansi, headline, inside_wording, run_wording, wording
+from truestep.findings.model import NO_LOOP, Edit, Finding, Fix
+from truestep.report import ansi, headline, inside_wording, memory_wording, run_wording, wording
 from truestep.report.ansi import (
     ADDED,
     BOLD,
@@ -145,7 +145,8 @@ class _Screen:
         # An upper bound says less than a gain does, so it must not crowd the gains out.
         sure = [index for index in ranked if findings[index].saves and not findings[index].at_most]
         bounded = any(findings[index].at_most for index in ranked[: amounts.fixes])
-        full = {*told, *ranked[: amounts.fixes], *sure[: amounts.fixes + bounded]}
+        on_memory = [index for index in order if findings[index].memory][:2]
+        full = {*told, *on_memory, *ranked[: amounts.fixes], *sure[: amounts.fixes + bounded]}
         shown = full.union(ranked[: amounts.findings])
         brief = [
             index
@@ -175,7 +176,7 @@ class _Screen:
 
     def _finding(self, number: int, finding: Finding, in_full: bool) -> list[Line]:
         gain = wording.gain(finding)
-        if len(self._report.loops) > 1:
+        if len(self._report.loops) > 1 and finding.loop != NO_LOOP:
             seconds = self._report.seconds_saved(finding)
             gain += f" in loop {finding.loop + 1}" + (f" ({duration(1000 * seconds)})" if seconds else "")
         caveats = "; ".join(wording.caveats(finding, self._report))
@@ -208,6 +209,7 @@ class _Screen:
             wording.ranks(self._report, loop), PLAIN, "Job:   "
         )
         lines += self._say(inside_wording.step_rate(loop), PLAIN, "Work:  ")
+        lines += self._say(memory_wording.summary(loop), PLAIN, "Memory: ", hang=7)
         if wording.input_matters(loop):
             parts = [part for part in loop.input if part.ms >= 0.01 * loop.step_ms][: amounts.input_parts]
             for index, part in enumerate(parts):

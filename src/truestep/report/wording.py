@@ -10,10 +10,11 @@ from truestep.analysis.sums import grouped, largest, summed
 from truestep.analysis.views.costs import Cause, InputCost, SiteCost
 from truestep.analysis.views.waiting import MISLEADING
 from truestep.findings.engine import is_aside
+from truestep.findings.memory import Leak
 from truestep.findings.model import Finding
 from truestep.report.listing import snippet, with_model_as_one
 from truestep.report.model import Report
-from truestep.text import clip, counted, duration, figure, listed, percent, short_where, split_where
+from truestep.text import clip, counted, duration, figure, listed, percent, short_where, size, split_where
 
 NO_LOOPS = "There are no steps to report."  # a warning says why
 SETTINGS = "Settings to try, of unknown gain"
@@ -261,6 +262,12 @@ def cost_in_step(ms: float, loop: LoopProfile) -> str:
 
 
 def gain(finding: Finding) -> str:
+    if finding.memory:
+        return (
+            f"keeps {size(finding.memory.growth.rate)} a step"
+            if isinstance(finding.memory, Leak)
+            else "post-mortem"
+        )
     if finding.touches is not None:
         return f"could touch {percent(finding.touches)}"
     if finding.saves is None:

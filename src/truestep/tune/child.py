@@ -87,6 +87,7 @@ def main(path: str) -> NoReturn:
     name, *args = map(os.fsdecode, order.command)
     target, limits, patches = Target(name, args, order.module), TrialLimits(order.stop, order.look), Patches()
     recorder = Recorder(plan_for(target, None, None, order.windowed), folder, limits=limits)
+    recorder.session.follows_memory = False
     limits.code = recorder.session.places.code
     watch_launches(patches, no_ranks := _NoRanks(folder))
     watch_groups(patches, no_ranks.on_group)

@@ -19,7 +19,7 @@ from truestep.source import (
     walk,
 )
 
-_DIFFERENTIATING = ("backward", "manual_backward", "grad")
+DIFFERENTIATING = ("backward", "manual_backward", "grad")
 # What these methods give has no graph behind it.
 _CUTTING = ("detach", "item", "tolist", "argmax")
 
@@ -58,7 +58,7 @@ def every_backward_ran(loop: LoopProfile) -> bool:
 
 def differentiating(loop: LoopProfile) -> list[SourceLine]:
     """The lines of the user's files that differentiate something."""
-    return [file.at(call.lineno) for file, call in loop.source.calls() if called(call) in _DIFFERENTIATING]
+    return [file.at(call.lineno) for file, call in loop.source.calls() if called(call) in DIFFERENTIATING]
 
 
 def never_differentiates(loop: LoopProfile) -> bool:
@@ -93,7 +93,7 @@ def may_reach_backward(line: SourceLine) -> bool:
     simple, held = [node for node in statements if not hasattr(node, "body")], set[str]()
     reached = [line.statement] if line.statement and _may_have_graph(line.statement, None) else []
     for statement in reached:
-        if any(called(call) in _DIFFERENTIATING for call in calls_in(statement)):
+        if any(called(call) in DIFFERENTIATING for call in calls_in(statement)):
             return True
         match statement:
             case ast.Assign(targets) if not any(

@@ -68,6 +68,14 @@ def has_room(operations: Operations, size: int, larger: int) -> bool:
     return larger * sample <= _MOST_ELEMENTS[operations.on_device]
 
 
+def in_memory(loop: LoopProfile, size: int) -> int:
+    """That batch size, halved until it is no more than the largest that fits."""
+    most = loop.memory and loop.memory.largest_batch
+    while most and size > most:
+        size //= 2
+    return size
+
+
 class FixedParts:
     """How much of each charge a step pays whatever its batch holds."""
 

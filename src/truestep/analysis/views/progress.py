@@ -103,6 +103,15 @@ def throughput_of(loop: "LoopProfile") -> Throughput:
     return Throughput(seconds, *rates)
 
 
+def batch_of(loop: "LoopProfile") -> int | None:
+    """How many samples go through the model at once. Where a loader makes the batches, its size."""
+    sizes, intake = {loader.batch_size for loader in loop.record.loaders}, loop.record.intake
+    if len(sizes) == 1 and (size := sizes.pop()):
+        return size
+    is_steady = intake.first_shape and (not intake.varies or intake.first_shape[0] == intake.shape[0])
+    return intake.first_shape[0] if is_steady and _rows(loop, loop.sequences) else None
+
+
 def _mean(loop: "LoopProfile", total: float) -> float | None:
     """In a step, if those that were looked at can stand for all."""
     intake = loop.record.intake

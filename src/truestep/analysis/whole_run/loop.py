@@ -117,6 +117,7 @@ def profile_loop(run: SavedRun, record: LoopRecord, source: Source) -> LoopProfi
         typical_windows=typical,
         was_stopped=not (outcome := run.recording.outcome) or outcome.ending != "finished",
         cores=_cores(run.recording.cores, record.settings or Settings()),
+        worker_memory=[worker.memory for worker in workers if worker.memory],
         weight=sum(row.step for row in record.rows) / (run.loop_time or 1),
     )
 

@@ -6,12 +6,14 @@ several operators choose other formulas, and results change.
 
 import functools
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch._C._profiler import RecordScope, _EventType, _TensorMetadata
 
+from truestep.trace.saved.memory import MemoryChange
 from truestep.trace.saved.window_facts import NESTED, ActionRecord, BlockRecord, TensorRecord, WindowFacts
 
 WHOLE_WINDOW = "truestep#window"
@@ -31,6 +33,8 @@ class FlowReader:
         self._blocks: dict[int, int] = {}  # by address. Devices and the host share one space of those.
         # By the address of the tensor and its block. The profiler keeps the first from being used again.
         self._tensors: dict[tuple[int, int], int] = {}
+        self.changes = defaultdict[torch.device, list[MemoryChange]](list)
+        self.reserved = Counter[torch.device]()  # the most
 
     def read(self, events: Iterable[Any]) -> None:
         for event in sorted(_opened(events), key=lambda event: event.start_time_ns):
@@ -44,6 +48,10 @@ class FlowReader:
         address = tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else 0
         return self._blocks.get(address or tensor._cdata, -1)
 
+    def allocated(self) -> dict[int, int]:
+        """By address, the blocks that were allocated in the window and not freed."""
+        return {at: block for at, block in self._blocks.items() if self._facts.blocks[block].bytes}
+
     def numbers(self) -> dict[int, int]:
         """Of the tensors that operators were given, by their `_cdata`."""
         return {address: number for (address, _), number in self._tensors.items()}
@@ -54,11 +62,18 @@ class FlowReader:
             self._facts.tensors[tensor].weight = numbers.get(address, -1)
 
     def _note_memory(self, fields: Any) -> None:
-        blocks = self._facts.blocks
+        blocks, size, device = self._facts.blocks, fields.alloc_size, fields.device
+        changes, action, total = self.changes[device], len(self._facts.actions) - 1, fields.total_allocated
         # Also where it is allocated again: the freeing of an older block, or on another thread, is not seen.
         if (block := self._blocks.pop(fields.ptr, None)) is not None:
-            blocks[block].freed = len(self._facts.actions)
-        if (size := fields.alloc_size) > 0:
+            blocks[block].freed = action + 1
+        if block is not None and blocks[block].bytes:
+            changes.append(MemoryChange(block, -blocks[block].bytes, action, max(total - max(size, 0), 0)))
+        elif size < 0:
+            changes.append(MemoryChange(-1, size, action, total))
+        if size > 0:
+            changes.append(MemoryChange(len(blocks), size, action, total))
+            self.reserved[device] = max(self.reserved[device], fields.total_reserved)
             self._blocks[fields.ptr] = len(blocks)
             blocks.append(BlockRecord(size))
 

@@ -12,14 +12,24 @@ from truestep.capture.facts.origins import Origins
 from truestep.capture.facts.replicas import replicas
 from truestep.capture.facts.values import UNREADABLE, ValueWatcher
 from truestep.capture.facts.weights import Weights
+from truestep.capture.memory.in_window import memory_of
+from truestep.capture.memory.tensors import lasting_of
+from truestep.capture.memory.usage import device_at
+from truestep.capture.steps.device_clock import DeviceClock
 from truestep.capture.windows.line_tracer import LineTracer
 from truestep.trace.saved.window_facts import WindowFacts
 
 
 class FactFinder:
     def __init__(
-        self, tracer: LineTracer, origins: Origins, values: ValueWatcher, warn: Callable[[str], None]
+        self,
+        tracer: LineTracer,
+        origins: Origins,
+        values: ValueWatcher,
+        device: DeviceClock,
+        warn: Callable[[str], None],
     ) -> None:
+        self._device = device
         self._tracer, self._origins, self._values, self._warn = tracer, origins, values, warn
 
     def encoded(self, profiled: Any) -> bytes | None:
@@ -44,4 +54,7 @@ class FactFinder:
             optimizers = self._origins.alive(torch.optim.Optimizer)
             facts.values.tiny += subnormals.lasting_tiny(flow, weights.tensors, optimizers)
             facts.values.tiny_delay_ns = delay_ns
+        modules = [*(each for _, each in self._tracer.modules()), *self._origins.alive(torch.nn.Module)]
+        lasting = lasting_of(modules, self._origins.alive(torch.optim.Optimizer))
+        facts.memory = memory_of(flow, lasting, self._tracer.places, device_at(self._device.index))
         return facts

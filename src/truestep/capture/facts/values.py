@@ -1,10 +1,12 @@
 """The values that models, embeddings and losses are given in a window, and those of masks.
 
 No operator runs while the profiler is on. The CPU's memory is read directly, at the call, as NumPy may
-refill it unseen. A tensor on a device is held, and read once the profiler has stopped.
+refill it unseen. A tensor on a device is read once the profiler has stopped. A small one is held until then,
+and a larger one is read only if the program has kept it.
 """
 
 import contextlib
+import weakref
 from collections import Counter, UserDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ from truestep.capture.facts.contents import compare, describe
 from truestep.capture.facts.flow import FlowReader
 from truestep.capture.facts.masks import local_masks, measure, saved_masks
 from truestep.capture.facts.memory import Array, array_of, is_plain
+from truestep.capture.memory.usage import gpu_usage
 from truestep.capture.stacks.frames import frames_from
 from truestep.capture.stacks.places import Places
 from truestep.trace.saved.values import GivenValue, MaskValue, TinyValues
@@ -32,7 +35,8 @@ _MOST_ITEMS = 12  # of a list or dictionary
 _MOST_READ = 16 << 20  # bytes in a step, which take about 10 ms
 # Bytes. Copies are on the heap, by whose growth a window's size is judged. A larger array is read at once.
 _LARGEST_COPY, _MOST_COPIED = 1 << 19, 4 << 20
-_MOST_HELD = 32 << 20  # bytes of a device's memory
+_MOST_HELD, _HELD_SHARE = 32 << 20, 0.004  # of a device's memory: in bytes, and of the program's peak
+_SMALLEST_BLOCK = 512  # that CUDA's allocator hands out
 # What torch raises for a tensor or a frame that is not as expected, and NumPy where the program has made it
 # strict. None of it may reach the program.
 UNREADABLE = (AttributeError, LookupError, RuntimeError, TypeError, ValueError, ArithmeticError, Warning)
@@ -48,6 +52,7 @@ class _Seen(Generic[V]):
     pin: object  # keeps that address from being used again, but not the tensor's memory
     array: Array | None = None
     held: torch.Tensor | None = None
+    weak: "weakref.ref[torch.Tensor] | None" = None
     version: int = 0
 
 
@@ -63,7 +68,9 @@ class ValueWatcher:
         self._masks: list[_Seen[MaskValue]] = []
         self._tiny: list[tuple[int, object, float]] = []  # an address, its pin and a share
         self._last: dict[tuple[int, int, str], int] = {}
-        self._step, self._copied, self._held = -1, 0, 0
+        self._step, self._copied = -1, 0
+        self._held: dict[int, int] = {}  # bytes, by address
+        self._room: float | None = None
         self.next_step()
 
     def next_step(self) -> None:
@@ -109,7 +116,7 @@ class ValueWatcher:
     def _fetch(self, facts: WindowFacts, flow: FlowReader, numbers: dict[int, int]) -> None:
         written = {facts.tensors[each].block for action in facts.actions for each in action.written}
         for seen in self._every():
-            held, seen.value.tensor = seen.held, numbers.get(seen.address, -1)
+            held, seen.value.tensor = seen.weak() if seen.weak else seen.held, numbers.get(seen.address, -1)
             if held is not None and self.device_is_idle:
                 is_doubtful = held.is_inference() and flow.block_of(held) in written
                 seen.array = None if is_doubtful else _fetched(held, seen.version)
@@ -199,8 +206,14 @@ class ValueWatcher:
                     self._hold(seen, tensor)
 
     def _hold(self, seen: _Seen[V], tensor: torch.Tensor) -> None:
-        if self._held + (kept := tensor.untyped_storage().nbytes()) <= _MOST_HELD:
-            seen.held, self._held = tensor, self._held + kept
+        if self._room is None:
+            self._room = min(_HELD_SHARE * gpu_usage(tensor.device.index).peak, _MOST_HELD)
+        storage = tensor.untyped_storage()
+        held = self._held | {storage.data_ptr(): max(storage.nbytes(), _SMALLEST_BLOCK)}
+        if sum(held.values()) <= self._room and not tensor.requires_grad:
+            seen.held, self._held = tensor, held
+        else:
+            seen.weak = weakref.ref(tensor)
 
     def _let_go(self, facts: WindowFacts, flow: FlowReader) -> None:
         """Memory that only we have kept counts as freed after its last use."""

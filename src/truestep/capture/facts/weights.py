@@ -47,14 +47,7 @@ class Weights:
             type(optimizer),
             len(self._facts.optimizers),
         )
-        options = [
-            {
-                key: _option(value)
-                for key, value in group.items()
-                if type(key) is str and (value is None or type(value) in (bool, int, float, str))
-            }
-            for group in groups[:_MOST_GROUPS]
-        ]
+        options = list(map(plain_options, groups[:_MOST_GROUPS]))
         made = self._origins.stack_of(optimizer)
         self._facts.optimizers.append(
             OptimizerRecord(type=kind.__name__, package=kind.__module__, groups=options, made=made)
@@ -88,6 +81,10 @@ class Weights:
         return weight
 
 
-def _option(value: Any) -> Any:
-    """Programs keep names and paths in groups too."""
-    return bool(value) if type(value) is str else value
+def plain_options(group: dict[Any, Any]) -> dict[str, Any]:
+    """Of a text, only whether it is empty: programs keep names and paths in groups too."""
+    return {
+        key: bool(value) if type(value) is str else value
+        for key, value in group.items()
+        if type(key) is str and (value is None or type(value) in (bool, int, float, str))
+    }

@@ -15,6 +15,7 @@ from truestep.capture.hooks.loaders import LoaderHooks
 from truestep.capture.hooks.rendezvous import shield_rendezvous
 from truestep.capture.hooks.trainers import trainer_hooks
 from truestep.capture.hooks.training import TrainingHooks
+from truestep.capture.memory.post_mortem import PostMortems
 from truestep.capture.steps.device_clock import DeviceClock
 from truestep.capture.steps.from_batches import StepsFromBatches
 from truestep.capture.steps.timing import StepTimer
@@ -33,12 +34,14 @@ class Instruments:
         tracer, origins = LineTracer(session.places), Origins(session.places)
         values = ValueWatcher(session.places)
         tracer.on_given, tracer.on_return = values.look, values.look_back
-        facts = FactFinder(tracer, origins, values, session.warn)
+        facts = FactFinder(tracer, origins, values, self.device, session.warn)
         self.profiler = Profiler(session.storage, facts, session.warn, session.recording.windowed)
         if session.recording.windowed:
             tracer.prepare()
         self.windows = Windows(self.profiler, tracer, values, self.device, session.warn, session.limits)
         self.steps = StepTimer(session.places, self.device, self.windows, session.sampler.skip)
+        self.steps.memory.is_on = session.follows_memory
+        self.post_mortems = PostMortems(self.steps, origins)
         tracer.on_many = partial(guard, self.steps.close_full_window)
         self.batches = StepsFromBatches(self.steps, guard, origins)
         self.loaders = LoaderHooks(patches, self.batches, session.storage, guard)

@@ -186,6 +186,8 @@ class TrainingHooks:
             self._architectures.note(epochs[-1].step.architectures, call, holder)
         stack = self._steps.places.stack_at(frame)
         is_routine = self._batches.events.work(kind, stack, subject, evaluating)
+        if kind == "backward":
+            self._steps.memory.backward_begins(epochs[-1].step if epochs else None)
         is_known, self._last = subject == self._last, subject
         if epochs:
             loop, step = epochs[-1].loop, epochs[-1].step

@@ -12,6 +12,10 @@ from typing import Any
 from torch.utils.data._utils.worker import _worker_loop
 
 from truestep.capture.hooks.readers import ReaderHooks
+from truestep.capture.memory.census import Census
+from truestep.capture.memory.objects import variables_of
+from truestep.capture.memory.trail import Trail
+from truestep.capture.memory.usage import CPU
 from truestep.capture.process.signals import hidden_handlers, uninterrupted
 from truestep.capture.process.storage import has_room
 from truestep.capture.stacks.places import Places
@@ -19,6 +23,7 @@ from truestep.capture.stacks.sampler import Sampler
 from truestep.capture.stacks.user_code import UserCode
 from truestep.capture.windows.line_tracer import LineTracer
 from truestep.trace.saved.folder import write_worker
+from truestep.trace.saved.memory import MemoryLog
 from truestep.trace.saved.recording import WorkerRecord
 from truestep.trace.timeline import LineSpan, Span
 
@@ -29,6 +34,7 @@ _MOST_SPANS = 512  # a record is written whole at each save
 _FIRST_SAVE, _LONGEST_UNSAVED = 50_000_000, 5_000_000_000
 # Where `_worker_loop` takes its queues and its number.
 _INDEX_QUEUE, _DATA_QUEUE, _WORKER_ID = 2, 3, 10
+_HOLDERS = ("dataset", "collate_fn", "fetcher")  # its variables that lead to the user's objects
 
 
 @dataclass
@@ -63,6 +69,8 @@ class _WorkerRecorder:
         self._record = record
         self._tracer = LineTracer(places)
         self._tracing = False
+        record.memory = MemoryLog()
+        self._trail = Trail(record.memory)
         self._readers: ReaderHooks | None = None
         self._began = 0
         self._saved = perf_counter_ns()
@@ -96,6 +104,15 @@ class _WorkerRecorder:
         else:
             record.batches += 1
             record.busy += now - began
+
+    def follow_memory(self, frame: FrameType) -> None:
+        """Between batches. `frame` is that of torch's loop."""
+        record, trail = self._record, self._trail
+        if trail.is_due(made := record.batches + record.traced):
+            trail.read(made, 0, joined=True, quiet=made > _TRACED_BATCH + 1)
+            if trail.wants_census():
+                held = {name: value for name, value in variables_of(frame).items() if name in _HOLDERS}
+                trail.count(lambda: Census(self._places.code, CPU).take((), held))
 
     def save_if_due(self) -> None:
         if perf_counter_ns() - self._saved > self._unsaved:
@@ -154,6 +171,7 @@ class _Queue:
 
     def get(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(Exception):
+            self._recorder.follow_memory(sys._getframe(1))
             self._recorder.save_if_due()
         task = self._queue.get(*args, **kwargs)
         if type(task) is tuple:

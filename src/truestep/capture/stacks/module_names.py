@@ -62,7 +62,7 @@ class ModuleNames:
         self._models = models
         called = {id(module): module for module in outermost}
         every = called | {id(module): module for module in holders}
-        inside = {key: {id(each) for _, each in _walk(module)} for key, module in every.items()}
+        inside = {key: {id(each) for _, each in modules_in(module)} for key, module in every.items()}
         working = {key for key, module in called.items() if not is_loss(module)}
         roots = [key for key in every if key in called or inside[key] & working]
         held = {each for key in roots for each in inside[key] - {key}}
@@ -82,14 +82,14 @@ class ModuleNames:
         name = self._names[id(module)]
         if caller.module and not caller.holds(name):
             # One that has several paths gets the one that leads through its caller.
-            inner = next((path for path, each in _walk(self._modules[caller]) if each is module), None)
+            inner = next((path for path, each in modules_in(self._modules[caller]) if each is module), None)
             if inner is not None:
                 name = _named(module, caller.model, caller.path, inner)
         self._modules[name] = module
         return name
 
     def _add(self, root: Any, model: str, prefix: str) -> None:
-        for inner, module in _walk(root):
+        for inner, module in modules_in(root):
             if id(module) not in self._names:
                 self._names[id(module)] = _named(module, model, prefix, inner)
                 self.every.append((self._names[id(module)], module))
@@ -108,10 +108,10 @@ def is_loss(module: Any) -> bool:
 def is_generated(module: Any) -> bool:
     """A graph that the compiler made. It is given its weights as inputs, where a user's own has them."""
     is_graph = any(kind.__module__ == "torch.fx.graph_module" for kind in type(module).__mro__)
-    return is_graph and not any(vars(each).get("_parameters") for _, each in _walk(module))
+    return is_graph and not any(vars(each).get("_parameters") for _, each in modules_in(module))
 
 
-def _walk(root: Any) -> Iterator[tuple[str, Any]]:
+def modules_in(root: Any) -> Iterator[tuple[str, Any]]:
     """As `named_modules`, which a model may override, but without the names of wrappers."""
     seen, ahead = set[int](), [("", root)]
     while ahead:

@@ -102,6 +102,13 @@ class DeviceClock:
         """If no device was in use at the last look, the next mark looks, however soon it comes."""
         self._looked = -_LOOK_AGAIN
 
+    def find(self) -> int | None:
+        """The device in use, looked for now if none has been seen."""
+        if self.index is None:
+            self.look_again()
+            self._find(perf_counter_ns())
+        return self.index
+
     def _find(self, now: int) -> bool:
         if not self._cuda.is_initialized() or now - self._looked < _LOOK_AGAIN:
             return False

@@ -7,6 +7,7 @@ from time import perf_counter_ns
 import torch
 
 from truestep.capture.facts.batches import add_fetches
+from truestep.capture.memory.watch import MemoryWatch
 from truestep.capture.stacks.places import Places
 from truestep.capture.stacks.user_code import LoopStatement
 from truestep.capture.steps.architectures import RENEWED, ArchitectureMap, differ, remember
@@ -33,6 +34,7 @@ class StepTimer:
         self.device = device
         self.windows = windows
         self.fast_path = FastPath()
+        self.memory = MemoryWatch(places, device, windows)
         self.loops: list[LiveLoop] = []
         self.epochs: list[Epoch] = []
         self.outside: Samples = {}
@@ -63,6 +65,7 @@ class StepTimer:
         self.epochs.append(new)
         self.device.look_again()
         new.step = LiveStep(now, [self.device.mark(now)], {})
+        self.memory.loop_changes(self.epochs[-2] if self.epochs[1:] else None)
 
     def _note_beginning(self, new: Epoch, now: int) -> None:
         record = new.loop.record
@@ -80,6 +83,11 @@ class StepTimer:
         self._suspend(step, now)
         self._end(current, step)
         step = current.step = LiveStep(now, step.edges[-1:], {})
+        if counting := self.memory.step_ended(current):
+            windows.own_time += counting
+            self._paused()
+            step.edges, step.timed = [], self.device.index is None  # a device has caught up meanwhile
+            self._resume(step)
         if windows.owner is None:
             if current.loop.steps >= current.loop.next_window:
                 self.offer_window()
@@ -140,6 +148,7 @@ class StepTimer:
         self.close_window(wait)
         self._settle(current, "eval" if current.worked else None)
         self.epochs.pop()
+        self.memory.loop_changes(current)
         if not current.loop.is_real:
             record = current.loop.record
             (self.epochs[-1].compilations if self.epochs else self._compilations).extend(record.compilations)

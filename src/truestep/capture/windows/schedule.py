@@ -81,7 +81,8 @@ class Windows:
         self._device = device
         self._warn = warn
         self.limits = limits
-        self._opened = self._abandoned_count = 0
+        self.opened = 0  # the moment at which the last one did
+        self._abandoned_count = 0
         self._first_step = 0
         self._most = MOST_EVENTS
         self._behind = self._abandoned = False
@@ -123,7 +124,7 @@ class Windows:
         return current.loop.needs_pair and 2 * current.step.host < _quickest_step(current)
 
     def open(self, current: Epoch) -> bool:
-        self._opened = perf_counter_ns()
+        self.opened = perf_counter_ns()
         current.loop.record.settings = current.loop.record.settings or settings()
         on_device, self._shared = self._device.index is not None, _has_peers()
         if not self._profiler.start(on_device):
@@ -141,7 +142,7 @@ class Windows:
             self._sample_lines()
         self._size = WindowSize(self._tracer, on_device, current.loop.size_scale)
         self._usage = kernel_usage()
-        self.own_time += perf_counter_ns() - self._opened
+        self.own_time += perf_counter_ns() - self.opened
         return True
 
     def is_full(self) -> bool:
@@ -339,8 +340,8 @@ class Windows:
     def _schedule(self, current: Epoch, ended: int, kept: bool) -> None:
         loop = current.loop
         plain = [row.host // row.measured for row in loop.record.rows[-64:] if row.timed]
-        usual = min(plain[1:] or plain or [ended - self._opened])
-        cost = max(perf_counter_ns() - self._opened - usual * len(self._steps), 0)
+        usual = min(plain[1:] or plain or [ended - self.opened])
+        cost = max(perf_counter_ns() - self.opened - usual * len(self._steps), 0)
         loop.window_cost += cost
         times = [span.end - span.start for span, _ in self._steps[_LEAD_IN:]]
         loop.uneven = bool(times) and max(times) > max(_UNEVEN * min(times), min(times) + _NOTICEABLE)

@@ -3,14 +3,12 @@
 Stopping takes about 3.4 kB of memory for each event, which is what limits a window.
 """
 
-import ctypes
-import functools
 import sys
 from time import perf_counter_ns, thread_time_ns
-from typing import Any
 
 import torch
 
+from truestep.capture.memory.usage import heap_in_use, resident
 from truestep.capture.windows.line_tracer import LineTracer
 
 MOST_EVENTS = 60_000  # about 200 MB as the profiler stops
@@ -69,26 +67,6 @@ class WindowSize:
         return has_had_time and heap_in_events() - self._heap > times * events
 
 
-class _HeapFigures(ctypes.Structure):
-    """glibc's `mallinfo2`."""
-
-    _fields_ = (("figures", ctypes.c_size_t * 10),)
-
-
 def heap_in_events() -> float:
-    """How many events would take the memory that is in use. Before glibc 2.33, its peak stands in."""
-    if sys.platform != "linux":
-        return 0.0
-    if not (read := _mallinfo()):
-        import resource
-
-        return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10) / _EVENT_BYTES
-    _, _, _, _, mapped, _, _, in_arenas, _, _ = read().figures
-    return float(mapped + in_arenas) / _EVENT_BYTES
-
-
-@functools.cache
-def _mallinfo() -> Any:
-    if read := getattr(ctypes.PyDLL(None), "mallinfo2", None):
-        read.restype = _HeapFigures
-    return read
+    """How many events would take the memory that is in use. Before glibc 2.33, what is resident stands in."""
+    return (heap_in_use() or resident()) / _EVENT_BYTES if sys.platform == "linux" else 0.0

@@ -34,7 +34,7 @@ def evaluate_without_graph(loop: LoopProfile, frame: Frame | None) -> Fix:
             return fix(_WHENEVER, *inserts)
         if inside and (inserts := _under_no_grad(loop, starts)):
             return fix("Turn gradients off for the model's call.", *inserts)
-        if not loop.line.loop and never_differentiates(loop) and (inserts := _under(_OFF, [loop.line])):
+        if not loop.line.loop and never_differentiates(loop) and (inserts := without_gradients([loop.line])):
             return fix("Turn gradients off around the loop.", *inserts)
     if any(each.frame == loop.frame for each in loop.training_loops):
         code = "with torch.set_grad_enabled(is_training):\n    ...  # the model's call, as before"
@@ -57,12 +57,16 @@ def run_without_graph(loop: LoopProfile, frames: Iterable[Frame]) -> Fix:
     return sketch(advice, *pieces, at=lines[0])
 
 
+def without_gradients(lines: Iterable[SourceLine]) -> list[Insert]:
+    return _under(_OFF, lines)
+
+
 def _under_no_grad(loop: LoopProfile, frames: Iterable[Frame | None]) -> list[Insert]:
     """Empty if another caller may need the graph of any."""
     lines = list(map(loop.source.at, frames))
     shared = (each for each in lines if is_shared(loop, each))
     is_needed = any(may_reach_backward(each) or may_store_results(loop, each) for each in shared)
-    return [] if is_needed and not never_differentiates(loop) else _under(_OFF, lines)
+    return [] if is_needed and not never_differentiates(loop) else without_gradients(lines)
 
 
 def _only_to_train(loop: LoopProfile, frames: Iterable[Frame | None]) -> list[Insert]:

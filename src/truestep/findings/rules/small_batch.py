@@ -10,6 +10,7 @@ from truestep.analysis.views.batch_size import (
     batch_size,
     depends_on_size,
     has_room,
+    in_memory,
     mixes_samples,
 )
 from truestep.analysis.views.operations import Operations
@@ -41,9 +42,9 @@ def small_batch(loop: LoopProfile, _: Explained) -> Iterator[Finding]:
         fixed, window = parts.total(loop.ledger), loop.windows[0].ledger
         # Recording only adds to fixed costs, so they must dominate its steps too.
         if fixed >= _DOMINANT * loop.step_ms and parts.total(window) >= _DOMINANT * window.step_ms:
-            yield _finding(
-                loop, operations, parts, fixed, (size, _fitting(operations, size, larger)), training
-            )
+            larger = in_memory(loop, _fitting(operations, size, larger))
+            if larger >= 2 * size:
+                yield _finding(loop, operations, parts, fixed, (size, larger), training)
 
 
 def giving_way(loop: LoopProfile, found: Sequence[Finding]) -> Iterator[Finding]:

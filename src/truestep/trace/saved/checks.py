@@ -70,6 +70,9 @@ def check_facts(facts: WindowFacts) -> None:
     for weight in facts.weights:
         _check_indexes((weight.block, weight.gradient), facts.blocks, least=-1)
         _check_indexes(weight.optimizers, facts.optimizers)
+    if memory := facts.memory:
+        _check_indexes((*(change.block for change in memory.changes), *memory.newer), facts.blocks, least=-1)
+        _check_indexes((change.action for change in memory.changes), facts.actions, least=-1)
     given = facts.values.given
     shapes = (each.shape for table in (facts.tensors, facts.weights, given) for each in table)
     _require(all(len(shape) <= _MOST_AXES for shape in shapes), "a tensor has too many axes")

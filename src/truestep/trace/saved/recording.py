@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from truestep.trace.saved.facts import Intake, LoaderFacts, Settings
 from truestep.trace.saved.functions import LibraryFunction
+from truestep.trace.saved.memory import MemoryLog, Shortage
 from truestep.trace.saved.peaks import MeasuredPeak
 from truestep.trace.saved.reading import ReadingLog
 from truestep.trace.saved.window_facts import Size
@@ -155,6 +156,7 @@ class LoopRecord(Struct, kw_only=True, rename=_NAMES_ON_DISK):
     compilations: list[Compilation] = []  # the first of them
     unseen_device: str | None = None  # such as "mps": the work ran there, and the profiler cannot follow
     peak: MeasuredPeak | None = None  # of the device that it ran on
+    memory: MemoryLog | None = None
 
 
 class WorkerRecord(Struct, kw_only=True):
@@ -170,6 +172,7 @@ class WorkerRecord(Struct, kw_only=True):
     lines: list[LineSpan] = []
     reading: ReadingLog | None = None  # of those
     spans: list[Span] = []  # its first batches
+    memory: MemoryLog | None = None
     stacks: list[Stack] = []
     places: list[Place] = []
     functions: list[LibraryFunction] = []
@@ -180,6 +183,7 @@ class Outcome(Struct, frozen=True):
     ending: Ending
     error: str | None = None  # its type, and the first line of its message
     where: str | None = None  # the user's innermost line in its traceback
+    shortage: Shortage | None = None  # where the error was a lack of memory
 
 
 class Recording(Struct, kw_only=True):

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from truestep.trace.saved.memory import WindowMemory
 from truestep.trace.saved.replicas import ReplicaRecord
 from truestep.trace.saved.values import ValueFacts
 
@@ -85,3 +86,4 @@ class WindowFacts(Struct, kw_only=True):
     models: dict[str, int] = {}  # by name, the stack that created each, inside any wrapper
     replicas: list[ReplicaRecord] = []
     values: ValueFacts = field(default_factory=ValueFacts)
+    memory: WindowMemory | None = None

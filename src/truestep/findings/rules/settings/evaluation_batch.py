@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from truestep.analysis.profile import LoopProfile
-from truestep.analysis.views.batch_size import FixedParts, batch_size, depends_on_size, has_room
+from truestep.analysis.views.batch_size import FixedParts, batch_size, depends_on_size, has_room, in_memory
 from truestep.findings.fixes.evaluation import larger_evaluation_batch
 from truestep.findings.model import Finding
 from truestep.findings.phrases import cost
@@ -20,6 +20,8 @@ def evaluation_batch(loop: LoopProfile) -> Iterator[Finding]:
         return
     size = batch_size(loop, operations)
     if not size or size > _LARGEST or not has_room(operations, size, _GROWTH * size):
+        return
+    if in_memory(loop, _GROWTH * size) < _GROWTH * size:
         return
     parts = FixedParts(loop, operations, size)
     touched = [(charge.site, ms * parts.of(charge)) for charge, ms in loop.ledger.charges.items()]

@@ -1,0 +1,87 @@
+"""One measure of memory through a loop's steps, and what it shows of growth."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from statistics import median
+
+from truestep.trace.saved.memory import MemoryLog, MemoryReading
+
+_WARM_UP = 2  # steps, in which libraries and optimizers set themselves up
+_FEWEST = 5  # stretches between readings: fewer show no trend
+_LAST = 3  # stretches, which show whether something that grows in every step still does
+_SOME = 0.25  # of the expected growth: with less, it has stopped
+_CLEAR = 4  # times the usual scatter of a stretch
+
+
+class Measure:
+    def __init__(self, log: MemoryLog, read: Callable[[MemoryReading], int], is_host: bool) -> None:
+        """Where truestep has taken memory of its own, neither the steps nor their growth count."""
+        pairs = [
+            (old, new)
+            for old, new in pairwise(log.readings)
+            if new.step > old.step >= _WARM_UP and (new.quiet or not is_host)
+        ]
+        self._ends = [new.step for _, new in pairs]
+        self._steps = [new.step - old.step for old, new in pairs]
+        self._rises = [read(new) - read(old) for old, new in pairs]
+        self._joined = [new.joined for _, new in pairs]
+        self.levels = [0, *accumulate(self._rises)]
+
+    def __bool__(self) -> bool:
+        return len(self._steps) >= _FEWEST
+
+    @cached_property
+    def _noise(self) -> float:
+        usual = median(rise / steps for rise, steps in zip(self._rises, self._steps, strict=True))
+        return median(abs(rise - usual * steps) for rise, steps in zip(self._rises, self._steps, strict=True))
+
+    def _rate(self, first: int, last: int | None = None) -> float:
+        return sum(self._rises[first:last]) / (sum(self._steps[first:last]) or 1)
+
+    def _from(self, share: float) -> int:
+        """The first stretch after that share of the steps."""
+        passed = list(accumulate(self._steps))
+        return min(bisect_right(passed, share * passed[-1]), len(passed) - 1)
+
+    @cached_property
+    def steady_rate(self) -> float:
+        """Bytes a step, where it has risen throughout and to the end. Otherwise 0."""
+        if not self:
+            return 0.0
+        starts: Sequence[int | None] = [*sorted({self._from(share) for share in (1 / 4, 1 / 2, 3 / 4)}), None]
+        rates = [self._rate(first or 0, last) for first, last in pairwise(starts)]
+        rate, rise = self._rate(starts[0] or 0), sum(self._rises[starts[0] :])
+        is_steady = len(rates) > 1 and min(rates) > _SOME * rate and rise > _CLEAR * self._noise
+        return rate if is_steady and not self.gives_back(rise / 2) and self.goes_on(rate, 0, True) else 0.0
+
+    @property
+    def rate_within_epochs(self) -> float:
+        own = [at for at, joined in enumerate(self._joined) if joined]
+        return sum(self._rises[at] for at in own) / (sum(self._steps[at] for at in own) or 1)
+
+    def gives_back(self, amount: float) -> bool:
+        """Whether it has ever fallen by so much, beyond its scatter."""
+        fall = max(top - level for top, level in zip(accumulate(self.levels, max), self.levels, strict=True))
+        return bool(self) and fall > max(amount, 2 * _CLEAR * self._noise)
+
+    def goes_on(self, rate: float, since: int, is_smooth: bool) -> bool:
+        """False if it shows that growth at this rate has stopped, after the step `since`."""
+        if not self:
+            return True
+        after = bisect_right(self._ends, since)
+        is_smooth = is_smooth and 3 * sum(rise > 0 for rise in self._rises) > 2 * len(self._rises)
+        for first in (max(after, self._from(3 / 4)), *[max(after, len(self._steps) - _LAST)] * is_smooth):
+            expected = rate * sum(self._steps[first:])
+            if sum(self._rises[first:]) + _CLEAR * self._noise < _SOME * expected:
+                return False
+        return True
+
+
+def measures_of(log: MemoryLog, on_gpu: bool) -> list[Measure]:
+    """On the host, the heap shows arrays and tensors, and resident memory also small and shared objects."""
+    if on_gpu:
+        return [Measure(log, lambda reading: reading.allocated, is_host=False)]
+    reads: list[Callable[[MemoryReading], int]] = [lambda each: each.heap, lambda each: each.resident]
+    return [Measure(log, read, is_host=True) for read in reads if any(map(read, log.readings))]

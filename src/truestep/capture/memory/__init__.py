@@ -1,0 +1,1 @@
+"""What holds memory, how that grows, and what held it when it ran out. No tensor is kept alive."""

@@ -1,0 +1,67 @@
+"""Following one loop's memory: readings ever further apart, and a census where they show growth."""
+
+from collections.abc import Callable
+from time import perf_counter_ns
+
+from truestep.capture.memory.census import Census, Scopes
+from truestep.capture.memory.keepers import keepers_between
+from truestep.capture.memory.usage import heap_in_use, host_free, resident
+from truestep.trace.saved.memory import CensusRecord, MemoryLog, MemoryReading
+
+_SPACING = 24  # readings lie this part of the steps so far apart, which makes 300 for a million steps
+_FIRST_READINGS, _READING_COST = (
+    24,
+    400,
+)  # after so many, one waits for so many times as long as the last took
+_WARM_UP = 2  # steps, in which libraries and optimizers set themselves up
+_GROWTH = 500_000  # bytes, that call for a census. It takes four times as many after each that found nothing.
+_FEWEST_STEPS, _CENSUS_SPACING = 3, 1.4  # between censuses, and the factor by which the loop must have grown
+_FIRST_CENSUSES, _CENSUS_COST = 3, 100  # as for readings
+
+
+class Trail:
+    def __init__(self, log: MemoryLog) -> None:
+        self.log = log
+        self._next_reading = self._next_census = 0  # moments
+        self._grown = [0, 0, 0]  # by each of a reading's measures, since the warm-up
+        self._at_census = [0, 0, 0]
+        self._needed = _GROWTH
+        self._scopes: Scopes = {}
+
+    def is_due(self, step: int) -> bool:
+        readings = self.log.readings
+        if readings and step <= readings[-1].step + step // _SPACING:
+            return False
+        return len(readings) < _FIRST_READINGS or perf_counter_ns() >= self._next_reading
+
+    def read(self, step: int, allocated: int, joined: bool, quiet: bool) -> None:
+        began, readings = perf_counter_ns(), self.log.readings
+        new = MemoryReading(step, allocated, resident(), heap_in_use(), joined, quiet)
+        if readings and (last := readings[-1]).step >= _WARM_UP:
+            self._grown[0] += new.allocated - last.allocated
+            self._grown[1] += (new.resident - last.resident) * quiet
+            self._grown[2] += (new.heap - last.heap) * quiet
+        readings.append(new)
+        self._next_reading = began + _READING_COST * (perf_counter_ns() - began)
+
+    def wants_census(self) -> bool:
+        step, censuses = self.log.readings[-1].step, self.log.censuses
+        if censuses and step < max(censuses[-1].step + _FEWEST_STEPS, censuses[-1].step * _CENSUS_SPACING):
+            return False
+        if len(censuses) >= _FIRST_CENSUSES and perf_counter_ns() < self._next_census:
+            return False
+        return any(now - then >= self._needed for now, then in zip(self._grown, self._at_census, strict=True))
+
+    def count(self, take: Callable[[], Census]) -> None:
+        began, log = perf_counter_ns(), self.log
+        census, last = take(), log.readings[-1]
+        record = CensusRecord(step=last.step, is_whole=census.is_whole)
+        if log.censuses:
+            record.keepers = keepers_between(self._scopes, census.scopes, last.step - log.censuses[-1].step)
+            self._needed = _GROWTH if record.keepers else 4 * self._needed
+        log.censuses.append(record)
+        log.host_free = host_free()
+        self._scopes, self._at_census = census.scopes, list(map(max, self._grown, self._at_census))
+        del census
+        self.read(last.step, last.allocated, joined=True, quiet=False)
+        self._next_census = began + _CENSUS_COST * (perf_counter_ns() - began)

@@ -1,0 +1,95 @@
+"""The memory of a process's loops, at the ends of their steps."""
+
+import contextlib
+import sys
+from time import perf_counter_ns
+
+from truestep.capture.memory.census import Census
+from truestep.capture.memory.trail import Trail
+from truestep.capture.memory.usage import GpuUsage, device_at, gpu_capacity, gpu_usage, heap_in_use, host_free
+from truestep.capture.stacks.places import Places
+from truestep.capture.steps.device_clock import DeviceClock
+from truestep.capture.steps.state import Epoch, LiveLoop, LiveStep
+from truestep.capture.windows.schedule import Windows
+from truestep.capture.windows.size import graph_nodes
+from truestep.trace.saved.memory import MemoryLog
+
+_LOOK_AGAIN = 10_000_000  # between looks at torch's peak where epochs are short: one takes about 30 µs
+
+
+class MemoryWatch:
+    def __init__(self, places: Places, device: DeviceClock, windows: Windows) -> None:
+        self.is_on = True
+        self.step_began = 0  # as a count of autograd's nodes
+        # As the first backward pass began: the bytes in use on the GPU or the heap, and the batch size.
+        self.before_backward = self.batch = 0
+        self._places, self._device, self._windows = places, device, windows
+        self._trails: dict[LiveLoop, Trail] = {}
+        self._changes = self._looked = 0
+        self._peak: int | None = None  # torch's, unless other loops have run since it was read
+        # For each loop at its last reading: `_changes`, and when the last window had opened if it was over.
+        self._then: dict[LiveLoop, tuple[int, int | None]] = {}
+
+    def loop_changes(self, ending: Epoch | None) -> None:
+        """An epoch begins or ends, and `ending` is what has run until now."""
+        self._changes += 1
+        self.step_began = graph_nodes()
+        if self._device.index is None or perf_counter_ns() < self._looked + _LOOK_AGAIN or not self.is_on:
+            self._peak = None
+        else:
+            self._look(ending.loop if ending and ending.settled else None)
+
+    def backward_begins(self, step: LiveStep | None) -> None:
+        if self.is_on and not self.before_backward:
+            self.before_backward = self.in_use()
+            self.batch = step.given.passes[0].rows if step and step.given and step.given.passes else 0
+
+    def in_use(self) -> int:
+        index = self._device.find()
+        return heap_in_use() if index is None else gpu_usage(index).allocated
+
+    def step_ended(self, epoch: Epoch) -> int:
+        """Returns the time that a census has taken."""
+        loop, windows = epoch.loop, self._windows
+        self.step_began = graph_nodes()
+        if not (self.is_on and epoch.settled and (trail := self._trail(loop)).is_due(loop.steps)):
+            return 0
+        changes, opened = self._then.get(loop, (-1, None))
+        self._then[loop] = self._changes, None if windows.owner else windows.opened
+        is_quiet = opened == windows.opened and not windows.owner
+        trail.read(loop.steps, self._look(loop).allocated, changes == self._changes, is_quiet)
+        if windows.owner or self._device.capturing:
+            return 0
+        self._note_room(trail.log)
+        if not trail.wants_census():
+            return 0
+        began, frames = perf_counter_ns(), self._places.user_frames(sys._getframe())
+        trail.count(lambda: Census(self._places.code, device_at(self._device.index)).take(frames))
+        return perf_counter_ns() - began
+
+    def _trail(self, loop: LiveLoop) -> Trail:
+        if loop not in self._trails:
+            loop.record.memory = MemoryLog()
+            self._trails[loop] = Trail(loop.record.memory)
+        return self._trails[loop]
+
+    def _look(self, loop: LiveLoop | None) -> GpuUsage:
+        """There is one peak for the whole process, and it is not ours to reset. So only a new one tells."""
+        usage, self._looked = gpu_usage(self._device.index), perf_counter_ns()
+        if loop and usage.peak:
+            log = self._trail(loop).log
+            log.device, log.reserved = f"cuda:{self._device.index}", max(log.reserved, usage.reserved)
+            if self._peak not in (None, usage.peak):
+                if loop.steps > 1:
+                    log.later_peak = max(log.later_peak, usage.peak)
+                else:
+                    log.first_peak = max(log.first_peak, usage.peak)
+        self._peak = usage.peak
+        return usage
+
+    def _note_room(self, log: MemoryLog) -> None:
+        if not log.host_free:
+            log.host_free = host_free()
+        if not log.capacity and self._device.index is not None:
+            with contextlib.suppress(RuntimeError):
+                log.capacity = gpu_capacity(self._device.index)[0]

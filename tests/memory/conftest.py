@@ -1,0 +1,1 @@
+from tests.memory.programs import gpu_of  # noqa: F401
