@@ -64,7 +64,9 @@ SGD, ADAM = "torch.optim.SGD(model.parameters(), lr=0.1)", "torch.optim.Adam(mod
 
 
 def preamble(model, device="cuda"):
-    head = f"device = {device!r}\ndef labels(size): return torch.zeros(size, dtype=torch.long, device=device)\n"
+    head = (
+        f"device = {device!r}\ndef labels(size): return torch.zeros(size, dtype=torch.long, device=device)\n"
+    )
     return IMPORTS + head + textwrap.dedent(MODELS.get(model, model))
 
 

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from tests.memory.programs import ADAM, SGD, empty_gpu, plain_peak, preamble, training
+from tests.memory.programs import ADAM, SGD, plain_peak, preamble, training
 from tests.running import record
 from truestep.report.as_json import to_dict
-from truestep.report.terminal import render_text
 
 BATCHES = {"mlp": 512, "resnet": 16, "transformer": 8}
 
@@ -35,7 +34,6 @@ def test_the_peak_is_torchs_and_the_largest_batch_just_fits(tmp_path, gpu_of, mo
     weights = megabytes(recorded.variables["model"].parameters())
     recorded.variables.clear()
     plain = plain_peak(recorded.script.path)
-    print(memory["peak_mb"], plain, watched, memory["largest_batch"], memory["parts"])
 
     assert memory["peak_mb"] == pytest.approx(plain / 1e6, rel=0.02) and watched < 1.01 * plain
     assert sum(memory["parts"].values()) == pytest.approx(memory["peak_mb"]) and not memory["unseen_mb"]
@@ -43,6 +41,5 @@ def test_the_peak_is_torchs_and_the_largest_batch_just_fits(tmp_path, gpu_of, mo
     assert memory["parts"]["optimizer"] == pytest.approx(2 * weights * (optimizer == ADAM), rel=0.01)
     assert memory["reserved_mb"] >= memory["peak_mb"] and memory["growth_mb"] == 0
     largest, path = memory["largest_batch"], tmp_path / "larger.py"
-    print([(f, bool(plain_peak(path, head + training(int(f * largest), optimizer, 3)))) for f in (.9,.95,1,1.05,1.1,1.15,1.2)])
     assert plain_peak(path, head + training(largest, optimizer, steps=3))
     assert not plain_peak(path, head + training(int(1.25 * largest), optimizer, steps=3))

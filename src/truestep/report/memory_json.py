@@ -65,7 +65,7 @@ def finding_memory(told: Leak | PostMortem) -> dict[str, Any]:
         "variables": [{"name": each.name, "mb": megabytes(each.bytes)} for each in shortage.holdings],
         "changes": [
             {"ids": list(ids), "advice": advice, "frees_mb": megabytes(frees), "fits": fits, "batch": batch}
-            for (ids, frees, fits, batch), advice in told.remedies
+            for (ids, frees, fits, batch, _), advice in told.remedies
         ],
     }
 

@@ -61,8 +61,11 @@ class Blocks:
             return self.memory.newer[block]
         if block in self._gradients:
             return "gradients"
-        is_result = block in self._contents  # and no scratch space of one operator's
-        return "activations" if is_result and block not in self._of_weights else "other"
+        return "activations" if self.is_result(block) and block not in self._of_weights else "other"
+
+    def is_result(self, block: int) -> bool:
+        """And no scratch space of one operator's."""
+        return block in self._contents
 
     @cached_property
     def _of_weights(self) -> set[int]:

@@ -71,7 +71,7 @@ def growth_in(log: MemoryLog, in_workers: bool = False) -> Iterator[Growth]:
             and sum(each.rate for each in found) < _EXPLAINED * steady
         ):
             rest = steady - sum(each.rate for each in found)
-            within = measures[0].rate_within_epochs > steady / 2
+            within = measures[0].rises_within_epochs
             found.append(Growth(rest, on_gpu, rest * steps, None, False, within, in_workers))
         yield from found
 
@@ -93,17 +93,28 @@ def _of_keeper(
     if not rising or not (is_piling or len(rising) == len(stretches) > 1):
         return None
     trusted, last = [each for each in rising if each.is_whole] or rising, rising[-1]
-    rate, size = median(change(each) / each.steps for each in trusted), float(max(e.keeper.size for e in rising))
+    rate, size = (
+        median(change(each) / each.steps for each in trusted),
+        float(max(e.keeper.size for e in rising)),
+    )
     if len(rising) == len(stretches):
         rate = sum(map(change, trusted)) / sum(each.steps for each in trusted)
     is_smooth = last.keeper.items >= last.steps or last.keeper.nodes > 0
     is_released = len(rising) < len(stretches) or any(each.gives_back(size / 2) for each in measures[:1])
-    within = max((each.rate_within_epochs for each in measures if each), default=rate)
     if is_released:
+        within = max((each.rate_within_epochs for each in measures[:1] if each), default=rate)
         tops = (max(each.levels) - min(each.levels) for each in measures[:1])
         return Growth(max(rate, within), on_gpu, max(size, *tops), last.keeper, True, True, in_workers)
     is_current = last.end == log.censuses[-1].step or not log.censuses[-1].is_whole or not is_smooth
     if not is_current or not any(each.goes_on(rate, last.end, is_smooth) for each in measures):
         return None
     size += rate * (log.readings[-1].step - last.end)
-    return Growth(rate, on_gpu, size, last.keeper, False, within > rate / 2, in_workers)
+    return Growth(
+        rate,
+        on_gpu,
+        size,
+        last.keeper,
+        False,
+        all(each.rises_within_epochs for each in measures[:1]),
+        in_workers,
+    )

@@ -17,6 +17,9 @@ _USUAL_COPIES = 2, 1  # as Adam has, for any other
 _IN_FLIGHT = 3  # tensors like the largest: an operator's backward has two gradients, and often a third
 # What has not run is taken to need so many times the estimate: as a rule, and where layers run repeatedly.
 _MARGIN, _REPEATING = 1.5, 4
+# A picture's area goes with this inverse power of the channels: 2 in the usual design, so this errs upwards.
+# The channels are the most among the last few convolutions, as a block widens and narrows within a stage.
+_SHRINKING, _IN_A_STAGE = 1.5, 3
 _LOST_AROUND_LASTING, _LOST_AROUND_PASSING = (
     1.02,
     1.2,
@@ -117,19 +120,26 @@ def repeats_layers(shortage: Shortage) -> bool:
 
 
 def _yet_to_run(shortage: Shortage, done: float, largest: float) -> tuple[float, float]:
-    """The further activations, and the largest of all. Layers are taken to save alike, or by their widths."""
+    """The further activations, and the largest of all. Layers save by the sizes of their results."""
     if not (shortage.module and shortage.has_graph):  # a loss, or layers that each free what the last made
         return _MARGIN * (2 * shortage.wanted if shortage.has_graph else done), largest
     if repeats_layers(shortage):
         return _REPEATING * done, largest
-    ahead = [each for each in shortage.layers if not each.uses]
-    behind, ahead = [each for each in shortage.layers if each.uses] + ahead[:1], ahead[1:]
-    share, widest = len(ahead) / len(behind), max(each.width for each in behind)
-    if widest:
-        share = max(share, _width(ahead) / _width(behind))
-        largest = max(largest, largest * max((each.width for each in ahead), default=0) / widest)
-    return _MARGIN * (share * done + shortage.wanted), largest
+    sizes = list(zip(shortage.layers, _relative_sizes(shortage.layers), strict=True))
+    ahead = [size for layer, size in sizes if not layer.uses]
+    behind, ahead = [size for layer, size in sizes if layer.uses] + ahead[:1], ahead[1:]
+    rest = done * sum(ahead) / sum(behind) + shortage.wanted
+    return _MARGIN * rest, largest * max(max(ahead, default=0) / max(behind), 1)
 
 
-def _width(layers: Sequence[LayerRecord]) -> int:
-    return sum(each.width for each in layers)
+def _relative_sizes(layers: Sequence[LayerRecord]) -> list[float]:
+    """Of their results. Convolutions get more channels as their pictures shrink, and a norm changes nothing."""
+    channels, sizes = list[int](), list[float]()
+    for layer in layers:
+        channels += filter(None, [layer.channels])
+        stage = max(channels[-_IN_A_STAGE:], default=1)
+        width = layer.width or (layer.channels and stage)
+        width *= 1 + (2 * stage <= max(channels, default=0))  # a decoder also upsamples and joins
+        sizes.append(width / stage**_SHRINKING if width else sizes[-1] if sizes else 0.0)
+    first = next(filter(None, sizes), 1.0)
+    return [size or first for size in sizes]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Literal, NamedTuple
 
 from truestep.analysis.memory.needs import Need, state_of
@@ -26,6 +26,7 @@ RemedyId = Literal[
 _WORTH = 0.03  # of the need: a change that frees less is not offered
 _LARGE_HOLDING = 0.1  # of the memory
 _AUTOCAST_LEAVES = 0.65  # of the activations: norms, softmax and losses stay in float32
+_UNKNOWN_BATCH = 32  # the most parts into which a batch of unknown size is taken to split
 _FUSIBLE = ("Adam", "AdamW", "SGD")
 _ALIVE_WITHOUT_GRAPH = 1.5  # times what is in flight: inputs and skipped connections stay too
 
@@ -41,7 +42,8 @@ class Remedy(NamedTuple):
     ids: Sequence[RemedyId]
     frees: float
     fits: bool
-    batch: int | None = None  # the smaller one
+    batch: int | None = None  # the smaller one, where the present one is known
+    parts: int = 1  # into which a batch is split
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Remedies:
     shortage: Shortage
     need: Need
     trains: bool
-    batch: int
+    batch: int  # 0 if unknown
     kept: float  # bytes that have piled up over the steps
     has_run: bool  # whole steps of the same loop have
 
@@ -63,7 +65,7 @@ class Remedies:
         return fitting + sorted((each for each in alone if not each.fits), key=lambda each: -each.frees)
 
     def _together(self, levers: list[Lever]) -> list[Remedy]:
-        levers = [each for each in levers if each.id != "fragmentation"]
+        levers = [each for each in levers if each.id not in ("fragmentation", "mixed-precision")]
         if not self._remedy(levers).fits:
             return []
         for lever in levers[::-1]:
@@ -75,7 +77,7 @@ class Remedies:
         ids, capacity = [each.id for each in levers], self.shortage.capacity
         need, batch = reduce(lambda need, lever: lever.apply(need), levers, self.need), None
         if "smaller-batch" in ids:
-            sizes = _smaller_sizes(self.batch)
+            sizes = _smaller_sizes(self._nominal)
             batch = next((size for size in sizes if self._with(need, size).fits(capacity)), sizes[0])
             need = self._with(need, batch)
         frees, fits = self.need.total - need.total, need.fits(capacity)
@@ -83,37 +85,52 @@ class Remedies:
             fits = self.has_run and self.kept > self.shortage.wanted
         elif ids == ["fragmentation"]:
             frees, fits = self.shortage.reserved - self.shortage.allocated, self.need.total <= capacity
-        return Remedy(ids, frees, fits, batch)
+        elif self.shortage.phase == "elsewhere":  # nothing tells what the rest of that line would ask for
+            fits = False
+        return Remedy(
+            ids, frees, fits, batch if self.batch else None, -(-self._nominal // (batch or self._nominal))
+        )
+
+    @property
+    def _nominal(self) -> int:
+        return self.batch or _UNKNOWN_BATCH
 
     def _with(self, need: Need, batch: int) -> Need:
         """Gradients that accumulate are each made whole, before they are added."""
-        share, adding = batch / self.batch, max((each.largest for each in self.shortage.updates), default=0)
+        share, adding = (
+            batch / self._nominal,
+            max((each.largest for each in self.shortage.updates), default=0),
+        )
         in_flight = share * need.in_flight + adding * self.trains
         return replace(need, activations=share * need.activations, in_flight=in_flight)
 
     def _levers(self) -> Iterator[Lever]:
-        shortage, kept = self.shortage, self.kept
-        if kept:
-            yield Lever("release", lambda need: replace(need, other=max(need.other - kept, 0)))
-        if shortage.has_graph and not self.trains:
-            yield Lever("no-grad", self._without_graph)
-        if shortage.allocated + shortage.wanted <= shortage.capacity and shortage.wanted:
-            yield Lever("fragmentation", lambda need: need)
-        if self.trains and all(each.type in _FUSIBLE for each in shortage.updates):
-            yield Lever("fused-optimizer", lambda need: replace(need, scratch=0))
-        if self.batch > 1:
-            yield Lever("smaller-batch", lambda need: need)
-        if self.trains and (left := left_by_checkpoints(shortage)) < 1:
-            yield Lever("checkpointing", lambda need: replace(need, activations=left * need.activations))
-        if holding := self.movable:
-            yield Lever("move-to-host", lambda need: replace(need, other=max(need.other - holding.bytes, 0)))
-        if not shortage.is_half:
-            yield Lever("mixed-precision", self._under_autocast)
-        if self.trains and any(map(state_of, shortage.updates)):
-            scratch = 3 * max(each.largest for each in shortage.updates)
-            yield Lever("smaller-optimizer", lambda need: replace(need, state=0, scratch=scratch))
-        if not shortage.is_half:
-            yield Lever("half-weights", _halved)
+        """In the order in which they are offered."""
+        shortage, holding, left = self.shortage, self.movable, left_by_checkpoints(self.shortage)
+        in_step, updates = shortage.phase != "elsewhere", shortage.updates if self.trains else []
+        is_split = bool(shortage.wanted) and shortage.allocated + shortage.wanted <= shortage.capacity
+        batches = Lever("smaller-batch", lambda need: need)
+        scratch = 3 * max((each.largest for each in updates), default=0)
+        levers = [
+            (self.kept, Lever("release", partial(_without, self.kept))),
+            (in_step and shortage.has_graph and not self.trains, Lever("no-grad", self._without_graph)),
+            (is_split and shortage.device != "cpu", Lever("fragmentation", lambda need: need)),
+            (all(e.type in _FUSIBLE for e in updates), Lever("fused-optimizer", partial(replace, scratch=0))),
+            (in_step and self.batch > 1, batches),
+            (
+                self.trains and left < 1,
+                Lever("checkpointing", lambda n: replace(n, activations=left * n.activations)),
+            ),
+            (in_step and not self.batch, batches),
+            (holding, Lever("move-to-host", partial(_without, holding.bytes if holding else 0))),
+            (in_step and not shortage.is_half, Lever("mixed-precision", _under_autocast)),
+            (
+                any(map(state_of, updates)),
+                Lever("smaller-optimizer", partial(replace, state=0, scratch=scratch)),
+            ),
+            (in_step and not shortage.is_half, Lever("half-weights", _halved)),
+        ]
+        return (lever for applies, lever in levers if applies)
 
     @property
     def movable(self) -> Holding | None:
@@ -125,12 +142,17 @@ class Remedies:
         return found if self.shortage.device != "cpu" and not self.kept else None
 
     def _without_graph(self, need: Need) -> Need:
-        graphs = max(sum(each.in_graphs for each in self.shortage.holdings), 0)
+        graphs = sum(each.in_graphs for each in self.shortage.holdings)
         in_flight = min(_ALIVE_WITHOUT_GRAPH * need.in_flight, need.activations + need.in_flight)
         return replace(need, activations=0, in_flight=in_flight, other=max(need.other - graphs, 0))
 
-    def _under_autocast(self, need: Need) -> Need:
-        return replace(need, activations=_AUTOCAST_LEAVES * need.activations + need.parameters / 2)
+
+def _without(amount: float, need: Need) -> Need:
+    return replace(need, other=max(need.other - amount, 0))
+
+
+def _under_autocast(need: Need) -> Need:
+    return replace(need, activations=_AUTOCAST_LEAVES * need.activations + need.parameters / 2)
 
 
 def _halved(need: Need) -> Need:

@@ -1,29 +1,133 @@
 """The largest batch that fits, from what grows with the batch and what does not."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
+from math import ceil, prod
 
 import numpy as np
 
+from truestep.analysis.arithmetic.traffic import element_bytes
+from truestep.analysis.flow.actions import Action
+from truestep.analysis.memory.allocator import has_room
 from truestep.analysis.memory.in_step import StepMemory
+from truestep.analysis.operator_sets import PRODUCTS
 
-# Of the memory, what tensors can count on. The rest is lost between blocks, or on the host to its loaders.
-USABLE = {True: 0.88, False: 0.7}
 _MOST = 2**31  # samples: more than a dimension may have in most kernels
+# Shares of the batch that would fill every byte. Gaps make it a matter of chance which of them fit, and the
+# script's start is not known exactly. So the answer stays a tenth below the first that fails.
+_TRIED, _MARGIN = (0.1, 0.2, 0.3, 0.4, *np.linspace(0.5, 0.92, 15)), 0.9
+_SPARE = 21e6  # bytes: one of the segments that middling blocks share, which fall otherwise in each run
+_ON_HOST = 0.7  # of its memory: loaders and C's allocator need the rest
+_MOST_REQUESTS = 20_000  # for one try, which then takes about 20 ms: the first steps tell most
+# Summing many rows, as for a bias's gradient, takes scratch space on a GPU: twice the input up to this many
+# bytes on the largest cards, and beyond that an eighth of it. A small batch shows none of that.
+_FOR_A_SUM = 140_000_000
+_SUMMING = 3  # in place of a power
+
+_Request = tuple[object, int, int]  # a block, its bytes, and the power of the batch size by which they grow
 
 
-def largest_batch(step: StepMemory, batch: int, room: float, fixed: float, growing: float) -> int | None:
-    """`fixed` and `growing` are bytes that the window did not see. None if nothing grows."""
-    powers, alive, rows = step.blocks.powers(batch), [0, step.blocks.older_batches(batch), 0], []
-    for change, is_in_step in step.changes():
-        if power := powers.get(change.block):
-            alive[power] += change.bytes
-        if is_in_step:
-            rows.append((max(change.total - alive[1] - alive[2], 0) + fixed, alive[1] + growing, alive[2]))
-    terms = np.array(rows, dtype=float)
+class Scaling:
+    def __init__(self, step: StepMemory, batch: int, fixed: float, growing: float) -> None:
+        """`fixed` and `growing` are bytes that the window did not see."""
+        self._step, self._batch, self._fixed, self._growing = step, batch, round(fixed), round(growing)
+        self._blocks, self._inputs = step.blocks, step.blocks.older_batches(batch)
+        self._powers = step.blocks.powers(batch)
+        for block, action in step.blocks.makers.items():
+            if action and _sums(action) and not step.blocks.is_result(block):
+                self._powers[block] = _SUMMING
 
-    def is_too_large(size: int) -> bool:
-        return bool((terms @ (1.0, size / batch, (size / batch) ** 2)).max() > room)
+    def largest(self, capacity: float, on_gpu: bool) -> int | None:
+        """None if nothing grows. Never less than the batch that has run."""
+        if (ideal := self.filling(capacity * (1 if on_gpu else _ON_HOST))) is None or not on_gpu:
+            return None if ideal is None else max(_rounded(ideal), self._batch)
+        requests, passed = list(self._requests()), 0
+        for size in dict.fromkeys(int(ideal * share) for share in _TRIED):
+            scaled = (
+                (block, _scaled(amount, power, size / self._batch)) for block, amount, power in requests
+            )
+            if size > self._batch and not has_room(scaled, capacity - _SPARE):
+                break
+            passed = size
+        return max(_rounded(ceil(_MARGIN * passed)), self._batch)
 
-    if not is_too_large(_MOST):
-        return None
-    return max(bisect_left(range(_MOST), True, key=is_too_large) - 1, batch)  # this one has run
+    def filling(self, room: float) -> int | None:
+        """The batch that would need just so many bytes."""
+        alive, rows = [0, self._inputs, 0, 0], []
+        for change, is_in_step in self._step.changes():
+            alive[self._powers.get(change.block, 0)] += change.bytes
+            if is_in_step:
+                steady = max(change.total - sum(alive[1:]), 0) + self._fixed
+                rows.append((steady, alive[1] + self._growing, alive[2]))
+        terms = np.array(rows, dtype=float)
+
+        def is_too_large(size: int) -> bool:
+            return bool((terms @ (1.0, size / self._batch, (size / self._batch) ** 2)).max() > room)
+
+        return bisect_left(range(_MOST), True, key=is_too_large) - 1 if is_too_large(_MOST) else None
+
+    def _requests(self) -> Iterator[_Request]:
+        """The window's, as if its steps were the script's first."""
+        blocks, older = self._blocks, self._older()
+        yield from ((object(), size, 0) for size in older.pop("start"))
+        yield object(), self._inputs + self._growing, 1
+        for change in blocks.memory.changes[:_MOST_REQUESTS]:
+            if change.block < 0 or (power := self._powers[change.block]) == _SUMMING:
+                continue
+            action = blocks.makers[change.block] if change.bytes > 0 else None
+            if older and action and blocks.phase(action) == "optimizer":
+                yield from ((object(), size, 0) for size in older.pop("optimizer", ()))
+            yield change.block, change.bytes, power
+            if older and action and self._sets_up(action) and blocks.is_result(change.block):
+                yield from ((object(), size, 0) for size in older.pop(blocks.phase(action), ()))
+            if action and _sums(action) and self._powers.get((given := action.arguments[0].content).block):
+                yield from ((action, sign * given.bytes, _SUMMING) for sign in (1, -1))
+
+    def _older(self) -> dict[str, list[int]]:
+        """The blocks from before the window, by the phase of a first step that would make them."""
+        blocks, memory = self._blocks, self._blocks.memory
+        weights = [each for each in blocks.flow.facts.weights if not each.is_buffer]
+        sizes = [prod(each.shape) * element_bytes(each.dtype) for each in weights]
+        trained = [size for size, each in zip(sizes, weights, strict=True) if each.requires_grad]
+        newer = sum(each.bytes for each in memory.changes if each.block >= 0)
+        held = sum(each.bytes for each in memory.holdings)
+        # What no variable leads to is the libraries' workspace, which each pass makes for its first product.
+        workspaces = max(memory.changes[-1].total - newer - sum(memory.older.values()) - held, 0)
+        found = {
+            "start": [
+                *_like(sizes, memory.older.get("parameters", 0)),
+                self._fixed,
+                max(held - self._inputs, 0),
+            ],
+            "forward": [workspaces // 2],
+            "backward": [workspaces // 2, *_like(trained, memory.older.get("gradients", 0))],
+            "optimizer": _like(trained, memory.older.get("optimizer", 0)),
+        }
+        makers = (each for each in blocks.makers.values() if each and self._sets_up(each))
+        for phase in found.keys() - {"start", *map(blocks.phase, makers)}:
+            found["start"] += found.pop(phase)
+        return found
+
+    def _sets_up(self, action: Action) -> bool:
+        return action.name in PRODUCTS or action.sealed or self._blocks.phase(action) == "optimizer"
+
+
+def _rounded(size: int) -> int:
+    return round(size, 3 - len(str(size)))
+
+
+def _sums(action: Action) -> bool:
+    return action.name == "aten::sum" and action.backward and bool(action.arguments)
+
+
+def _scaled(amount: int, power: int, times: float) -> int:
+    if power != _SUMMING:
+        return int(amount * times**power)
+    given = abs(amount) * times
+    return int(np.sign(amount) * max(min(2 * given, _FOR_A_SUM), given / 8))
+
+
+def _like(sizes: list[int], total: int) -> list[int]:
+    """So many bytes, in as many copies of these blocks as they make."""
+    copies = total // sum(sizes) if any(sizes) else 0
+    return [*(size for size in sizes for _ in range(copies)), total - copies * sum(sizes)]

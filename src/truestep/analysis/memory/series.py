@@ -61,6 +61,12 @@ class Measure:
         own = [at for at, joined in enumerate(self._joined) if joined]
         return sum(self._rises[at] for at in own) / (sum(self._steps[at] for at in own) or 1)
 
+    @property
+    def rises_within_epochs(self) -> bool:
+        """And not mostly from one to the next."""
+        between = (rise for rise, joined in zip(self._rises, self._joined, strict=True) if not joined)
+        return 2 * sum(between) <= sum(self._rises) or 2 * self.rate_within_epochs > self._rate(0)
+
     def gives_back(self, amount: float) -> bool:
         """Whether it has ever fallen by so much, beyond its scatter."""
         fall = max(top - level for top, level in zip(accumulate(self.levels, max), self.levels, strict=True))

@@ -8,7 +8,7 @@ from truestep.analysis.flow.graph import DataFlow
 from truestep.analysis.memory.blocks import Blocks
 from truestep.analysis.memory.growth import Growth, growth_in
 from truestep.analysis.memory.in_step import Parts, StepMemory
-from truestep.analysis.memory.scaling import USABLE, largest_batch
+from truestep.analysis.memory.scaling import Scaling
 from truestep.analysis.memory.series import measures_of
 from truestep.analysis.sums import grouped
 from truestep.analysis.views.progress import batch_of
@@ -98,8 +98,8 @@ class MemoryUse:
         if not (self.step and self.batch and self.capacity) or self._loop.record.replays:
             return None
         is_kept = any(each.on_gpu == self.on_gpu for each in self.growths)
-        room, unseen = USABLE[self.on_gpu] * self.capacity, self.unseen
-        return largest_batch(self.step, self.batch, room, unseen * is_kept, unseen * (not is_kept))
+        scaling = Scaling(self.step, self.batch, self.unseen * is_kept, self.unseen * (not is_kept))
+        return scaling.largest(self.capacity, self.on_gpu)
 
     @cached_property
     def growths(self) -> Sequence[Growth]:

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections import UserDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from types import FrameType
@@ -108,10 +108,25 @@ class StepInput:
         intake.shape, intake.widths = shape, given.widths
 
 
-def _arguments(frame: FrameType) -> _Arguments:
+def batch_in(model: object, given: Mapping[str, Any]) -> int:
+    """From the variables of a module's call. 0 where the first dimension may not count samples."""
+    found = _described(given)
+    is_unclear = found.disputed or (len(found.shape) + found.is_ids > 2 and _takes_time_first(model))
+    return 0 if is_unclear else found.rows
+
+
+def call_from(frame: FrameType) -> Mapping[str, Any]:
+    """The variables of the call that a frame is making."""
     callee = next((each for each in frames_from(sys._getframe()) if each.f_back is frame), None)
+    return callee.f_locals if callee else {}
+
+
+def _arguments(frame: FrameType) -> _Arguments:
+    return _described(call_from(frame))
+
+
+def _described(given: Mapping[str, Any]) -> _Arguments:
     with contextlib.suppress(Exception), torch._C.DisableTorchFunction():  # a nested tensor has no shape
-        given = callee.f_locals if callee else {}
         tensors = [each for each in _tensors((*given["args"], *given["kwargs"].values())) if each.ndim]
         tensors = [each for each in tensors if each.ndim > 1] or tensors
         ids = [each for each in tensors if each.ndim == 2 and each.dtype in _IDS and not each.is_sparse]

@@ -187,7 +187,9 @@ class TrainingHooks:
         stack = self._steps.places.stack_at(frame)
         is_routine = self._batches.events.work(kind, stack, subject, evaluating)
         if kind == "backward":
-            self._steps.memory.backward_begins(epochs[-1].step if epochs else None)
+            self._steps.memory.backward_begins()
+        elif kind == "model":
+            self._steps.memory.model_begins(holder, frame)
         is_known, self._last = subject == self._last, subject
         if epochs:
             loop, step = epochs[-1].loop, epochs[-1].step

@@ -66,8 +66,11 @@ class StepGraph:
                     uses = min(left[id(each)] for each in own) or max(left[id(each)] for each in own)
                     left.subtract(id(each) for each in own if left[id(each)])
                     width = sum(_width(module, each) for each in own)
+                    channels = _channels(module)
                     saved = sum(self._saved.pop(id(each), 0) for each in own)
-                    found.append(LayerRecord(encodable(path), encodable(around), width, uses, saved))
+                    found.append(
+                        LayerRecord(encodable(path), encodable(around), width, channels, uses, saved)
+                    )
         return found[:_MOST_LAYERS]
 
 
@@ -79,6 +82,11 @@ def _width(module: Any, weight: torch.Tensor) -> int:
     if torch.nn.parameter.is_lazy(weight) or weight.ndim != 2:
         return 0
     return weight.shape[isinstance(module, _TABLES)]
+
+
+def _channels(module: Any) -> int:
+    convolves = isinstance(module, torch.nn.modules.conv._ConvNd)
+    return max(module.in_channels, module.out_channels) if convolves else 0
 
 
 def repeated_block(models: Iterable[Any]) -> Any:

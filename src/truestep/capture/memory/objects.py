@@ -47,8 +47,7 @@ _UNHELD = _unheld()
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    kind: Any = type(value)
-    found = {}
+    kind, found = type(value), {}
     with contextlib.suppress(Exception):
         found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
     for name, slot in _slots(kind):
@@ -61,8 +60,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return found
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots(kind: Any) -> list[tuple[str, Any]]:
+def _slots(kind: type) -> list[tuple[str, Any]]:
     tables = (vars(each) for each in kind.__mro__ if "__slots__" in vars(each))
     return [
         (name, slot) for own in tables for name, slot in own.items() if type(slot) is MemberDescriptorType
@@ -93,7 +91,7 @@ def ends_of(container: Any, base: Any, most: int) -> tuple[list[Any], list[Any]]
 
 def hidden_in(value: Any) -> list[Any]:
     """For an object that is written in C, such as a cache, a generator or a bound method."""
-    kind: Any = type(value)
+    kind = type(value)
     return [] if (kind.__dictoffset__ or _slots(kind)) and kind is not _CACHE else gc.get_referents(value)
 
 

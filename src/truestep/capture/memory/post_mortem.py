@@ -77,7 +77,7 @@ class PostMortems:
             found = scene.shortage(device, wanted, watch.step_began)
             if watch.before_backward and device == device_at(steps.device.find()):
                 found.before_backward = max(watch.before_backward + found.allocated - watch.in_use(), 0)
-            found.batch = found.batch or watch.batch
+            found.batch = found.batch if found.module else watch.batch
             return found
         return None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from truestep.capture.facts.batches import batch_in
 from truestep.capture.facts.origins import Origins
 from truestep.capture.facts.weights import plain_options
 from truestep.capture.memory import tensors
@@ -71,7 +72,7 @@ class Scene:
             activations=sum(graph.buffers.values()),
             largest=max(graph.buffers.values(), default=0),
             holdings=census.holdings(),
-            batch=self._batch(),
+            batch=batch_in(running[-1], self._variables[self._calls[-1]]) if running else 0,
             is_half=_is_half(weights, graph),
             has_graph=graph.has_nodes or (bool(running) and torch.is_grad_enabled()),
             evaluating=bool(models) and not any(vars(each).get("training") for each in models),
@@ -117,11 +118,6 @@ class Scene:
 
     def _tensors_in(self, frames: Iterable[FrameType]) -> Iterator[torch.Tensor]:
         return (each for frame in frames for each in _tensors_among(self._variables[frame].values(), 2))
-
-    def _batch(self) -> int:
-        given = self._variables[self._calls[-1]] if self._calls else {}
-        found = _tensors_among([given.get("args"), given.get("kwargs")], 2)
-        return next((each.size(0) for each in found if each.ndim > 1 and not each.is_nested), 0)
 
     def _made(self, made: object) -> Frame | None:
         stack = self._origins.stack_of(made)

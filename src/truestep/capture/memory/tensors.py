@@ -1,7 +1,7 @@
 """The memory behind tensors and behind autograd's graphs. No operator runs, and nothing is unpacked."""
 
 import contextlib
-import functools
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from truestep.trace.saved.memory import Lasting
 
 NODE_BYTES = 700  # on the host, for a node of a graph with its edges: measured on a chain of small layers
 _SAVED = "_raw_saved_"  # those without the "raw" would run a checkpoint's function again
+_saved_names = weakref.WeakKeyDictionary[type, list[str]]()
 
 
 class Buffer(NamedTuple):
@@ -47,17 +48,13 @@ def earlier_nodes(node: Any) -> list[Any]:
 
 def saved_by(node: Any) -> Iterator[torch.Tensor]:
     """Nothing once its backward has run, nor in the releases of torch that cannot show it safely."""
-    kind: Any = type(node)
-    for name in _saved_names(kind):
+    if (kind := type(node)) not in _saved_names:
+        _saved_names[kind] = [name for name in dir(kind) if name.startswith(_SAVED)]
+    for name in _saved_names[kind]:
         with contextlib.suppress(RuntimeError):
             saved = getattr(node, name)
             values = (getattr(each, "data", None) for each in (saved if type(saved) is tuple else [saved]))
             yield from filter(is_tensor, values)  # type: ignore[misc]
-
-
-@functools.lru_cache(maxsize=1024)
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith(_SAVED)]
 
 
 def own_parameters(module: Any) -> list[torch.Tensor]:

@@ -8,15 +8,13 @@ from truestep.capture.memory.keepers import keepers_between
 from truestep.capture.memory.usage import heap_in_use, host_free, resident
 from truestep.trace.saved.memory import CensusRecord, MemoryLog, MemoryReading
 
-_SPACING = 24  # readings lie this part of the steps so far apart, which makes 300 for a million steps
-_FIRST_READINGS, _READING_COST = (
-    24,
-    400,
-)  # after so many, one waits for so many times as long as the last took
+# Readings lie at least and at most these parts of the steps so far apart: 60 to 300 for a million steps.
+_SPACING, _WIDEST = 24, 6
+_READING_COST = 400  # between those, one waits for so many times as long as the last took
 _WARM_UP = 2  # steps, in which libraries and optimizers set themselves up
 _GROWTH = 500_000  # bytes, that call for a census. It takes four times as many after each that found nothing.
 _FEWEST_STEPS, _CENSUS_SPACING = 3, 1.4  # between censuses, and the factor by which the loop must have grown
-_FIRST_CENSUSES, _CENSUS_COST = 3, 100  # as for readings
+_FIRST_CENSUSES, _CENSUS_COST = 3, 100  # after so many, one waits for so many times as long as the last
 
 
 class Trail:
@@ -28,11 +26,21 @@ class Trail:
         self._needed = _GROWTH
         self._scopes: Scopes = {}
 
+    @property
+    def next_step(self) -> int | None:
+        """That of the next reading, while something is seen to grow. Where that ends must not be missed."""
+        log = self.log
+        if not (log.censuses and log.censuses[-1].keepers):
+            return None
+        return log.readings[-1].step + log.readings[-1].step // _SPACING + 1
+
     def is_due(self, step: int) -> bool:
-        readings = self.log.readings
-        if readings and step <= readings[-1].step + step // _SPACING:
+        last = self.log.readings[-1].step if self.log.readings else 0
+        if step <= last + last // _SPACING:
             return False
-        return len(readings) < _FIRST_READINGS or perf_counter_ns() >= self._next_reading
+        return (
+            step > last + last // _WIDEST or bool(self.next_step) or perf_counter_ns() >= self._next_reading
+        )
 
     def read(self, step: int, allocated: int, joined: bool, quiet: bool) -> None:
         began, readings = perf_counter_ns(), self.log.readings

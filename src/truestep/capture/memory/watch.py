@@ -3,18 +3,24 @@
 import contextlib
 import sys
 from time import perf_counter_ns
+from types import FrameType
 
+import torch
+
+from truestep.capture.facts.batches import batch_in, call_from
 from truestep.capture.memory.census import Census
 from truestep.capture.memory.trail import Trail
 from truestep.capture.memory.usage import GpuUsage, device_at, gpu_capacity, gpu_usage, heap_in_use, host_free
+from truestep.capture.stacks.module_names import is_loss
 from truestep.capture.stacks.places import Places
 from truestep.capture.steps.device_clock import DeviceClock
-from truestep.capture.steps.state import Epoch, LiveLoop, LiveStep
+from truestep.capture.steps.state import Epoch, LiveLoop
 from truestep.capture.windows.schedule import Windows
 from truestep.capture.windows.size import graph_nodes
 from truestep.trace.saved.memory import MemoryLog
 
 _LOOK_AGAIN = 10_000_000  # between looks at torch's peak where epochs are short: one takes about 30 µs
+_FIRST_CALLS = 16  # of models, in which the batch of a first step is looked for
 
 
 class MemoryWatch:
@@ -25,7 +31,7 @@ class MemoryWatch:
         self.before_backward = self.batch = 0
         self._places, self._device, self._windows = places, device, windows
         self._trails: dict[LiveLoop, Trail] = {}
-        self._changes = self._looked = 0
+        self._calls = self._changes = self._looked = 0
         self._peak: int | None = None  # torch's, unless other loops have run since it was read
         # For each loop at its last reading: `_changes`, and when the last window had opened if it was over.
         self._then: dict[LiveLoop, tuple[int, int | None]] = {}
@@ -39,10 +45,15 @@ class MemoryWatch:
         else:
             self._look(ending.loop if ending and ending.settled else None)
 
-    def backward_begins(self, step: LiveStep | None) -> None:
+    def model_begins(self, model: object, frame: FrameType) -> None:
+        if self.is_on and not self.before_backward and self._calls < _FIRST_CALLS:
+            self._calls += 1
+            if not (is_loss(model) or (self.batch and not torch.is_grad_enabled())):
+                self.batch = batch_in(model, call_from(frame))
+
+    def backward_begins(self) -> None:
         if self.is_on and not self.before_backward:
             self.before_backward = self.in_use()
-            self.batch = step.given.passes[0].rows if step and step.given and step.given.passes else 0
 
     def in_use(self) -> int:
         index = self._device.find()
@@ -61,11 +72,12 @@ class MemoryWatch:
         if windows.owner or self._device.capturing:
             return 0
         self._note_room(trail.log)
-        if not trail.wants_census():
-            return 0
-        began, frames = perf_counter_ns(), self._places.user_frames(sys._getframe())
-        trail.count(lambda: Census(self._places.code, device_at(self._device.index)).take(frames))
-        return perf_counter_ns() - began
+        began, is_counted = perf_counter_ns(), trail.wants_census()
+        if is_counted:
+            frames = self._places.user_frames(sys._getframe())
+            trail.count(lambda: Census(self._places.code, device_at(self._device.index)).take(frames))
+        loop.next_reading = trail.next_step
+        return (perf_counter_ns() - began) * is_counted
 
     def _trail(self, loop: LiveLoop) -> Trail:
         if loop not in self._trails:

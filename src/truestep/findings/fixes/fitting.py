@@ -31,9 +31,16 @@ class Fitting:
 
     def _words(self, name: RemedyId, remedy: Remedy) -> str:
         remedies, shortage = self._remedies, self._remedies.shortage
-        if name == "smaller-batch" and remedy.batch:
-            adding = f", accumulating gradients over {-(-remedies.batch // remedy.batch)} of them"
-            return f"use batches of {remedy.batch}, not {remedies.batch}{adding * remedies.trains}"
+        if name == "smaller-batch":
+            size = (
+                f"of {remedy.batch}, not {remedies.batch}"
+                if remedy.batch
+                else f"{remedy.parts} times smaller"
+            )
+            return (
+                f"use batches {size}"
+                + f", accumulating gradients over {remedy.parts} of them" * remedies.trains
+            )
         if name == "checkpointing":
             blocks = list(dict.fromkeys(each.block for each in shortage.layers if each.block))
             return f"checkpoint each `{shortage.block_type}` (`{blocks[0]}` to `{blocks[-1]}`)"
@@ -51,17 +58,20 @@ class Fitting:
         inserts = [each for own in pieces for each in own if isinstance(each, Insert)]
         if all(own and all(isinstance(each, Insert) for each in own) for own in pieces):
             return fix(advice, *inserts)
-        return sketch(advice, *(each for own in pieces for each in own)) if any(pieces) else Fix(advice)
+        at = self._source.at(next(reversed(self._remedies.shortage.frames), None))
+        return (
+            sketch(advice, *(each for own in pieces for each in own), at=at) if any(pieces) else Fix(advice)
+        )
 
     def _code(self, name: RemedyId, remedy: Remedy) -> list[Insert | str]:
         if name == "no-grad" and self._evaluation:
             return [*without_gradients([self._evaluation])]
         if name == "fused-optimizer":
             return self._fused()
-        if name == "smaller-batch" and remedy.batch and self._remedies.trains:
-            parts = -(-self._remedies.batch // remedy.batch)
+        if name == "smaller-batch" and self._remedies.trains:
+            parts = remedy.parts
             return [
-                f"for number, batch in enumerate(loader, 1):  # of {remedy.batch} samples\n"
+                "for number, batch in enumerate(loader, 1):  # of the smaller batches\n"
                 f"    (loss_of(batch) / {parts}).backward()\n"
                 f"    if number % {parts} == 0:\n"
                 "        optimizer.step()\n"

@@ -30,9 +30,8 @@ def memory_growth(loop: LoopProfile) -> Iterator[Finding]:
         if growth.keeper and not (keeping or growth.keeper.items or growth.holds_graphs):
             continue  # a variable that is given ever larger batches
         leak = _leak(loop, use, growth, keeping)
-        fix = release(loop, growth, keeping)
-        frame, changes = leak.kept or leak.made or loop.frame, not (growth.holds_graphs and fix.edits)
-        yield Finding(MEMORY_GROWTH, frame, _why(loop, leak), fix, changes_results=changes, memory=leak)
+        frame, fix = leak.kept or leak.made or loop.frame, release(loop, growth, keeping)
+        yield Finding(MEMORY_GROWTH, frame, _why(loop, leak), fix, memory=leak)
 
 
 def _lines_of(loop: LoopProfile) -> set[tuple[str, int]]:

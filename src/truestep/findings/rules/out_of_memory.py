@@ -16,7 +16,7 @@ from truestep.trace.saved.memory import Shortage
 _NAMED = 0.02  # of what was in use: a smaller part is left out
 _MOST_OTHERS = 4  # further changes: more would bury the first
 _WHOLE_STEPS = 3  # the last of them failed, and the first had no optimizer's state beside it
-_SAME_RESULTS = {"no-grad", "fused-optimizer", "checkpointing", "move-to-host", "fragmentation"}
+_SAME_RESULTS = {"release", "no-grad", "fused-optimizer", "checkpointing", "move-to-host", "fragmentation"}
 _PHASES = {
     "forward": "In the forward pass",
     "backward": "In the backward pass",
@@ -52,17 +52,9 @@ def out_of_memory(run: RunProfile, found: Sequence[Finding]) -> Iterator[Finding
         shortage.frames[-1] if shortage.frames else None,
         _why(remedies),
         fitting.fix(advice, first) if first else Fix(advice),
-        changes_results=not (first and _keeps_results(first, leak)),
+        changes_results=not (first and _SAME_RESULTS.issuperset(first.ids)),
         loop=index,
         memory=PostMortem(shortage, held_in(shortage), remedies.need.total, worded),
-    )
-
-
-def _keeps_results(remedy: Remedy, leak: Finding | None) -> bool:
-    return (
-        not leak.changes_results
-        if leak and remedy.ids == ["release"]
-        else _SAME_RESULTS.issuperset(remedy.ids)
     )
 
 
@@ -122,7 +114,9 @@ def _advice(remedies: Remedies, worded: Sequence[tuple[Remedy, str]]) -> str:
         )
         sentences += [f"Or: {told(enough[1:])}."] * bool(enough[1:])
     elif remedies.shortage.phase == "elsewhere":
-        sentences.append("Make less at once on this line, or let go of something before it.")
+        sentences.append(
+            "Have this line make less at once, or in a narrower type, or let go of something before it."
+        )
     else:
         sentences.append(
             "No change that is known would make it fit. It needs a smaller model or input, or more memory."

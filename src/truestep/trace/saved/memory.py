@@ -100,6 +100,7 @@ class LayerRecord(Struct, array_like=True):
     path: str
     block: str  # the path of the repeated block that holds it, if any does
     width: Bytes  # of its result, if it multiplies by a matrix
+    channels: Bytes  # of its input or its result, whichever has more, if it convolves
     uses: Bytes  # in this step so far
     saved: Bytes  # for the backward pass, by it and by what follows it
 
