@@ -231,7 +231,7 @@ def test_a_leak_belongs_to_the_loop_that_keeps_it(tmp_path):
     body = (
         HEALTHY["predictions"].replace("            predictions = []\n", "").replace("range(3)", "range(4)")
     )
-    recorded, report, (found,) = run(tmp_path, "predictions = []\n" + textwrap.dedent(body))
+    _, report, (found,) = run(tmp_path, "predictions = []\n" + textwrap.dedent(body))
     rates = {loop["kind"]: loop["memory"]["growth_mb"] for loop in report["loops"]}
     assert report["loops"][found["loop"]]["kind"] == "eval"
     assert rates == {"train": 0, "eval": pytest.approx(OUT, rel=0.2)}

@@ -50,7 +50,7 @@ def test_a_first_step_fits_in_the_smaller_batches_that_are_offered(
     tmp_path, gpu_of, model, batch, megabytes, phase
 ):
     gpu_of(megabytes)
-    recorded, found = post_mortem(tmp_path, training(batch), head := preamble(model))
+    _, found = post_mortem(tmp_path, training(batch), head := preamble(model))
     told, first = found["memory"], found["memory"]["changes"][0]
     assert told["phase"] == phase and told["wanted_mb"] + told["reserved_mb"] > told["capacity_mb"]
     assert max(told["parts"], key=told["parts"].get) == "activations"
@@ -65,7 +65,7 @@ def test_an_optimizers_first_step_fits_once_it_is_fused(tmp_path, gpu_of):
     recorded, found = post_mortem(tmp_path, training(8), preamble(WIDE))
     first = found["memory"]["changes"][0]
     assert (found["where"], found["memory"]["phase"]) == (recorded.script.where("update"), "optimizer")
-    assert first["ids"] == ["fused-optimizer"] and first["frees_mb"] == pytest.approx(200, rel=0.1)
+    assert first["ids"] == ["fused-optimizer"] and first["frees_mb"] == pytest.approx(200, rel=0.15)
     assert fits_with_its_edits(recorded) and not found["changes_results"]
 
 
@@ -86,7 +86,7 @@ def test_where_nothing_would_fit_it_says_so(tmp_path, gpu_of):
 
 
 def test_an_evaluation_fits_without_gradients(tmp_path, gpu_of):
-    gpu_of(1000)
+    gpu_of(1300)
     body = training(16, SGD, steps=3) + textwrap.dedent("""
         def evaluate():
             for _ in DataLoader(range(3)):

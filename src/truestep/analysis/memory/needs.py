@@ -73,7 +73,9 @@ def need_of(shortage: Shortage, trains: bool) -> Need:
     elif shortage.phase == "elsewhere":
         activations, other = 0.0, max(other, held["other"]) + shortage.wanted
     else:
-        activations = max(done, shortage.before_backward - held["parameters"] - other + shortage.workspaces)
+        activations = max(
+            done, shortage.before_backward - held["parameters"] - other + shortage.workspaces / 2
+        )
         is_weights = any(shortage.wanted <= each.largest for each in updates) or shortage.phase == "optimizer"
         largest = max(largest, shortage.wanted * (not is_weights)) or activations / (2 * _IN_FLIGHT)
     is_first = shortage.phase == "optimizer"  # or else a state that has been made is whole
@@ -133,7 +135,7 @@ def _yet_to_run(shortage: Shortage, done: float, largest: float) -> tuple[float,
 
 
 def _relative_sizes(layers: Sequence[LayerRecord]) -> list[float]:
-    """Of their results. Convolutions get more channels as their pictures shrink, and a norm changes nothing."""
+    """Of their results. Convolutions get more channels as their pictures shrink."""
     channels, sizes = list[int](), list[float]()
     for layer in layers:
         channels += filter(None, [layer.channels])

@@ -28,7 +28,6 @@ _LARGE_HOLDING = 0.1  # of the memory
 _AUTOCAST_LEAVES = 0.65  # of the activations: norms, softmax and losses stay in float32
 _UNKNOWN_BATCH = 32  # the most parts into which a batch of unknown size is taken to split
 _FUSIBLE = ("Adam", "AdamW", "SGD")
-_ALIVE_WITHOUT_GRAPH = 1.5  # times what is in flight: inputs and skipped connections stay too
 
 
 class Lever(NamedTuple):
@@ -82,7 +81,7 @@ class Remedies:
             need = self._with(need, batch)
         frees, fits = self.need.total - need.total, need.fits(capacity)
         if ids == ["release"]:  # its first steps have fitted
-            fits = self.has_run and self.kept > self.shortage.wanted
+            fits = fits or (self.has_run and self.kept > self.shortage.wanted)
         elif ids == ["fragmentation"]:
             frees, fits = self.shortage.reserved - self.shortage.allocated, self.need.total <= capacity
         elif self.shortage.phase == "elsewhere":  # nothing tells what the rest of that line would ask for
@@ -143,8 +142,7 @@ class Remedies:
 
     def _without_graph(self, need: Need) -> Need:
         graphs = sum(each.in_graphs for each in self.shortage.holdings)
-        in_flight = min(_ALIVE_WITHOUT_GRAPH * need.in_flight, need.activations + need.in_flight)
-        return replace(need, activations=0, in_flight=in_flight, other=max(need.other - graphs, 0))
+        return replace(need, activations=0, other=max(need.other - graphs, 0))
 
 
 def _without(amount: float, need: Need) -> Need:

@@ -106,7 +106,8 @@ def throughput_of(loop: "LoopProfile") -> Throughput:
 def batch_of(loop: "LoopProfile") -> int | None:
     """How many samples go through the model at once. Where a loader makes the batches, its size."""
     sizes, intake = {loader.batch_size for loader in loop.record.loaders}, loop.record.intake
-    if len(sizes) == 1 and (size := sizes.pop()):
+    size = sizes.pop() if len(sizes) == 1 else None
+    if size and (size > 1 or 1 in intake.first_shape[:2]):  # or else an item may be a whole batch
         return size
     is_steady = intake.first_shape and (not intake.varies or intake.first_shape[0] == intake.shape[0])
     return intake.first_shape[0] if is_steady and _rows(loop, loop.sequences) else None

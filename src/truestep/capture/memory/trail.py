@@ -29,10 +29,11 @@ class Trail:
     @property
     def next_step(self) -> int | None:
         """That of the next reading, while something is seen to grow. Where that ends must not be missed."""
-        log = self.log
-        if not (log.censuses and log.censuses[-1].keepers):
+        if not self.log.censuses:
             return None
-        return log.readings[-1].step + log.readings[-1].step // _SPACING + 1
+        census, step = self.log.censuses[-1], self.log.readings[-1].step
+        awaits_second = len(self.log.censuses) == 1 and step < 2 * census.step + _FEWEST_STEPS
+        return step + step // _SPACING + 1 if census.keepers or awaits_second else None
 
     def is_due(self, step: int) -> bool:
         last = self.log.readings[-1].step if self.log.readings else 0

@@ -43,7 +43,7 @@ class MemoryWatch:
         if self._device.index is None or perf_counter_ns() < self._looked + _LOOK_AGAIN or not self.is_on:
             self._peak = None
         else:
-            self._look(ending.loop if ending and ending.settled else None)
+            self._look(ending.loop if ending and _is_known(ending) else None)
 
     def model_begins(self, model: object, frame: FrameType) -> None:
         if self.is_on and not self.before_backward and self._calls < _FIRST_CALLS:
@@ -63,12 +63,13 @@ class MemoryWatch:
         """Returns the time that a census has taken."""
         loop, windows = epoch.loop, self._windows
         self.step_began = graph_nodes()
-        if not (self.is_on and epoch.settled and (trail := self._trail(loop)).is_due(loop.steps)):
+        steps = loop.steps + sum(each.count for each in epoch.held)
+        if not (self.is_on and _is_known(epoch) and (trail := self._trail(loop)).is_due(steps)):
             return 0
         changes, opened = self._then.get(loop, (-1, None))
         self._then[loop] = self._changes, None if windows.owner else windows.opened
         is_quiet = opened == windows.opened and not windows.owner
-        trail.read(loop.steps, self._look(loop).allocated, changes == self._changes, is_quiet)
+        trail.read(steps, self._look(loop).allocated, changes == self._changes, is_quiet)
         if windows.owner or self._device.capturing:
             return 0
         self._note_room(trail.log)
@@ -92,7 +93,7 @@ class MemoryWatch:
             log = self._trail(loop).log
             log.device, log.reserved = f"cuda:{self._device.index}", max(log.reserved, usage.reserved)
             if self._peak not in (None, usage.peak):
-                if loop.steps > 1:
+                if log.readings:
                     log.later_peak = max(log.later_peak, usage.peak)
                 else:
                     log.first_peak = max(log.first_peak, usage.peak)
@@ -105,3 +106,8 @@ class MemoryWatch:
         if not log.capacity and self._device.index is not None:
             with contextlib.suppress(RuntimeError):
                 log.capacity = gpu_capacity(self._device.index)[0]
+
+
+def _is_known(epoch: Epoch) -> bool:
+    """Whether its loop is. One that has not trained yet may be the evaluation that shares a statement."""
+    return epoch.settled or epoch.loop.record.kind != "train"

@@ -48,6 +48,9 @@ class Fitting:
             return f"keep `{remedies.movable.name}` on the host, or delete it if it is done with"
         if name == "release" and self._leak:
             return f"stop keeping what piles up at {self._leak.where}"
+        if name == "release":
+            holders = listed(f"`{each.name}`" for each in shortage.holdings if each.in_graphs)
+            return f"let go of the earlier graphs in {holders}, by `.detach()` or `del`"
         return _FIXED[name]
 
     def fix(self, advice: str, remedy: Remedy) -> Fix:

@@ -40,8 +40,11 @@ def out_of_memory(run: RunProfile, found: Sequence[Finding]) -> Iterator[Finding
     leaks = [(each, each.memory) for each in found if isinstance(each.memory, Leak)]
     own = ((each, leak.growth.size) for each, leak in leaks if leak.device == shortage.device)
     leak, kept = max(own, key=lambda pair: pair[1], default=(None, 0.0))
+    if not (leak or evaluates):  # it has come too soon for growth to show
+        kept = sum(each.in_graphs for each in shortage.holdings)
     sizes = {each.batch_size for each in loop.record.loaders} if loop else set()
-    batch = (sizes.pop() if len(sizes) == 1 else None) or shortage.batch
+    batch = (sizes.pop() if len(sizes) == 1 else None) or 0
+    batch = batch if batch > 1 else shortage.batch or batch  # an item may itself be a batch
     remedies = Remedies(shortage, need_of(shortage, trains), trains, batch, kept, has_run)
     fitting, offered = Fitting(source, remedies, evaluation, leak), remedies.ranked()[: 1 + _MOST_OTHERS]
     worded = [(each, fitting.words(each)) for each in offered]
@@ -94,7 +97,7 @@ def _why(remedies: Remedies) -> str:
         sentences.append(f"Other programs, CUDA itself or a limit took {size(shortage.foreign)} of the GPU.")
     if repeats_layers(shortage):
         sentences.append("How far the model had come is not known, so what a change frees is a guess.")
-    elif shortage.phase != "elsewhere" and not remedies.kept:
+    elif shortage.phase != "elsewhere":
         sentences.append(
             f"The whole step would need up to about {size(remedies.need.total)}, by an estimate."
         )
