@@ -37,13 +37,13 @@ MODELS = {
                 self.words = nn.Embedding(8000, 256)
                 self.blocks = nn.ModuleList(
                     nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(4)
-                )  # blocks
-                self.head = nn.Linear(256, 8000)
+                )
+                self.head = nn.Linear(256, 8000)  # made head
             def forward(self, ids):
                 x = self.words(ids)
                 for block in self.blocks:
                     x = block(x)  # block
-                return self.head(x).flatten(0, 1)  # head
+                return self.head(x).flatten(0, 1)
         model = Language()
         def draw(size): return labels(size * 128).view(size, 128), labels(size * 128)
     """,

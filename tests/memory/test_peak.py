@@ -6,6 +6,7 @@ import torch
 from tests.memory.programs import ADAM, SGD, plain_peak, preamble, training
 from tests.running import record
 from truestep.report.as_json import to_dict
+from truestep.report.terminal import render_text
 
 BATCHES = {"mlp": 512, "resnet": 16, "transformer": 8}
 
@@ -43,3 +44,81 @@ def test_the_peak_is_torchs_and_the_largest_batch_just_fits(tmp_path, gpu_of, mo
     largest, path = memory["largest_batch"], tmp_path / "larger.py"
     assert plain_peak(path, head + training(largest, optimizer, steps=3))
     assert not plain_peak(path, head + training(int(1.25 * largest), optimizer, steps=3))
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.null_gpu])]
+)
+def test_the_peak_names_its_moment_and_the_lines_and_modules_that_fill_it(tmp_path, device):
+    head = preamble("transformer", device).replace("128", "64").replace("range(4)", "range(1)")
+    recorded = record(tmp_path, "table = torch.ones(2_000_000, device=device)" + training(4, SGD), head)
+    memory, where = memory_of(recorded), recorded.script.where
+    sites = {
+        (each["where"], each["module"], each["name"], each["part"]): each["mb"] for each in memory["sites"]
+    }
+    logits = 4 * 64 * 8000 * 4 / 1e6
+    assert memory["peak_at"]["phase"] == "backward" and memory["batch"] == 4
+    assert sum(memory["parts"].values()) == pytest.approx(memory["peak_mb"])
+    assert sites[None, None, "table", "other"] == 8
+    assert sites[where("made head"), "head", None, "parameters"] == pytest.approx(257 * 8000 * 4 / 1e6)
+    assert sites[where("block"), "blocks.0.norm2", None, "activations"] < logits
+    assert memory["sites"][0]["mb"] <= memory["peak_mb"] and (memory["reserved_mb"] is None) == (
+        device == "cpu"
+    )
+
+
+def test_on_the_cpu_the_peak_is_what_the_tensors_add_up_to(tmp_path):
+    body = """
+        model = nn.Sequential(nn.Linear(100, 500), nn.Tanh(), nn.Linear(500, 500), nn.Tanh(), nn.Linear(500, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        x = torch.ones(2000, 100)
+        for step in range(8):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+    """
+    recorded = record(tmp_path, body, preamble("", "cpu"))
+    parts, weights = memory_of(recorded)["parts"], megabytes(recorded.variables["model"].parameters())
+    assert (parts["parameters"], parts["optimizer"]) == pytest.approx((weights, 2 * weights), rel=0.01)
+    # Both layers' results, and the gradients before and after the second `Tanh`.
+    assert (parts["activations"], parts["other"]) == pytest.approx((4 * 4.0, 0.8), rel=0.02)
+
+
+@on_null_gpu
+def test_a_longer_batch_that_no_window_saw_counts_for_the_peak(tmp_path, gpu_of):
+    gpu_of(2000)
+    recorded = record(tmp_path, training("512 * (1 + 9 * (step == 25))", steps=30), preamble("mlp"))
+    memory = memory_of(recorded)
+    assert memory["peak_mb"] == pytest.approx(torch.cuda.max_memory_allocated() / 1e6)
+    assert memory["unseen_mb"] > 50 and sum(memory["parts"].values()) == pytest.approx(memory["peak_mb"])
+    assert "not recorded in detail" in " ".join(render_text(recorded.report).split())
+
+
+@on_null_gpu
+def test_a_loss_over_all_pairs_grows_with_the_square_of_the_batch(tmp_path, gpu_of):
+    gpu_of(1000)
+    head = preamble("mlp")
+    body = training("SIZE").replace("model(x), y", "(z := model(x)) @ z.T, y")
+    recorded = record(tmp_path, body.replace("SIZE", "256"), head)
+    largest = memory_of(recorded)["largest_batch"]
+    recorded.variables.clear()
+    sizes = (largest, int(1.25 * largest))
+    peaks = [plain_peak(tmp_path / "larger.py", head + body.replace("SIZE", str(each))) for each in sizes]
+    assert peaks[0] and not peaks[1]
+
+
+@on_null_gpu
+def test_small_batch_proposes_no_more_than_fits(tmp_path, gpu_of):
+    body = """
+        model = nn.Sequential(nn.Conv1d(1, 64, 1), *(nn.Tanh() for _ in range(30))).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        loader = DataLoader(torch.ones(60, 1, 1), batch_size=1)
+        for x in loader:
+            optimizer.zero_grad()
+            model(x.cuda().expand(-1, -1, 4000)).sum().backward()
+            optimizer.step()
+    """
+    gpu_of(800)
+    recorded = record(tmp_path, body, preamble(""))
+    (found,) = (each for each in recorded.report.findings if each.id == "small-batch")
+    assert 16 <= memory_of(recorded)["largest_batch"] < 32 and "batch_size=16" in found.fix.code

@@ -16,12 +16,10 @@ _CLEAR = 4  # times the usual scatter of a stretch
 
 
 class Measure:
-    def __init__(self, log: MemoryLog, read: Callable[[MemoryReading], int], is_host: bool) -> None:
+    def __init__(self, log: MemoryLog, read: Callable[[MemoryReading], int]) -> None:
         """Where truestep has taken memory of its own, neither the steps nor their growth count."""
         pairs = [
-            (old, new)
-            for old, new in pairwise(log.readings)
-            if new.step > old.step >= _WARM_UP and (new.quiet or not is_host)
+            (old, new) for old, new in pairwise(log.readings) if new.step > old.step >= _WARM_UP and new.quiet
         ]
         self._ends = [new.step for _, new in pairs]
         self._steps = [new.step - old.step for old, new in pairs]
@@ -88,6 +86,6 @@ class Measure:
 def measures_of(log: MemoryLog, on_gpu: bool) -> list[Measure]:
     """On the host, the heap shows arrays and tensors, and resident memory also small and shared objects."""
     if on_gpu:
-        return [Measure(log, lambda reading: reading.allocated, is_host=False)]
+        return [Measure(log, lambda reading: reading.allocated)]
     reads: list[Callable[[MemoryReading], int]] = [lambda each: each.heap, lambda each: each.resident]
-    return [Measure(log, read, is_host=True) for read in reads if any(map(read, log.readings))]
+    return [Measure(log, read) for read in reads if any(map(read, log.readings))]

@@ -1,6 +1,7 @@
 """What a Python object holds, found without running any code of its own."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import inspect
@@ -31,6 +32,8 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     ):
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             copy.pop(name, None)
+        # This writes nothing back. It keeps a tracer that starts later from filling the copy again.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
     return found
 
 
