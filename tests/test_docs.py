@@ -46,13 +46,18 @@ def test_the_pages_that_the_source_names_exist():
 
 
 def test_every_finding_id_is_documented():
-    manual = "".join(text_of(ROOT / "docs" / name) for name in ("findings.md", "inside-the-model.md"))
+    from truestep.findings.memory import MEMORY_GROWTH, OUT_OF_MEMORY
+
+    manual = "".join(
+        text_of(ROOT / "docs" / name) for name in ("findings.md", "inside-the-model.md", "memory.md")
+    )
     # An id is given to `Finding` or to a helper, or is a constant.
     given = re.compile(
         r'(?:Finding[(,]|_finding\(|setting\(\s*loop,|^[A-Z_]+ =)\s*"([a-z0-9-]+)"', re.MULTILINE
     )
+    on_memory = {"MEMORY_GROWTH": MEMORY_GROWTH, "OUT_OF_MEMORY": OUT_OF_MEMORY}
     for rule in (SOURCE / "findings" / "rules").rglob("[!_]*.py"):
-        ids = given.findall(text_of(rule))
+        ids = given.findall(text_of(rule)) + [on_memory[each] for each in on_memory if each in text_of(rule)]
         assert ids or "Finding(" not in text_of(rule) or "def setting(" in text_of(rule), rule.name
         assert [each for each in ids if f"`{each}`" not in manual] == []
 

@@ -13,7 +13,7 @@ from truestep.analysis.sums import grouped
 _MOST_ADDED = 0.5
 
 
-class Growth(NamedTuple):
+class Lengthening(NamedTuple):
     earlier: Action  # the layer's call before
     # In the largest unit that divides both.
     length: int
@@ -21,7 +21,7 @@ class Growth(NamedTuple):
     elements: int  # that were added
 
 
-def grown_layers(flow: DataFlow) -> dict[Action, Growth]:
+def grown_layers(flow: DataFlow) -> dict[Action, Lengthening]:
     """Each call of a layer on an input that is that of its last call, but longer in one dimension."""
     calls = grouped(
         ((action.site, action.stack, weight.content.block), (action, given))
@@ -29,7 +29,7 @@ def grown_layers(flow: DataFlow) -> dict[Action, Growth]:
         if action.gives and not (action.backward or action.in_fetch)
         for weight, given in _weight_and_input(action)
     )
-    found: dict[Action, Growth] = {}
+    found: dict[Action, Lengthening] = {}
     for own in calls.values():
         pairs = [(after, _growth(before, old, new)) for (before, old), (after, new) in pairwise(own)]
         grown = {action: growth for action, growth in pairs if growth}
@@ -39,7 +39,7 @@ def grown_layers(flow: DataFlow) -> dict[Action, Growth]:
     return found
 
 
-def feeds_back(grown: dict[Action, Growth]) -> bool:
+def feeds_back(grown: dict[Action, Lengthening]) -> bool:
     """Whether what a layer gave has gone into its next input."""
     action, growth = next(reversed(grown.items()))
     return action in downstream([growth.earlier], lambda each: each.index <= action.index)
@@ -52,11 +52,11 @@ def _weight_and_input(action: Action) -> Iterator[tuple[Argument, Argument]]:
         yield weight, given
 
 
-def _growth(earlier: Action, old: Argument, new: Argument) -> Growth | None:
+def _growth(earlier: Action, old: Argument, new: Argument) -> Lengthening | None:
     if len(old.shape) != len(new.shape):
         return None
     match [(before, after) for before, after in zip(old.shape, new.shape, strict=True) if before != after]:
         case [(before, after)] if 0 < after - before <= max(_MOST_ADDED * after, 1):
             rows = gcd(before, after)  # a layer may fold the batch into its positions
-            return Growth(earlier, after // rows, (after - before) // rows, new.elements - old.elements)
+            return Lengthening(earlier, after // rows, (after - before) // rows, new.elements - old.elements)
     return None

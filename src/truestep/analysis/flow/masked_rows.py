@@ -7,7 +7,7 @@ from typing import NamedTuple
 from truestep.analysis.flow.actions import Action, Argument, Content
 from truestep.analysis.flow.graph import DataFlow
 from truestep.analysis.flow.linking import READ_OUT
-from truestep.analysis.flow.needs import Need
+from truestep.analysis.flow.needs import NeededPart
 from truestep.analysis.flow.row_wise import free_axes, run_of
 from truestep.analysis.flow.sizes import elements_of, is_weight, results_of, stored, unexpanded
 from truestep.analysis.flow.zeros import Masks
@@ -27,7 +27,7 @@ class _Kept(NamedTuple):
 
 def masked_rows(
     flow: DataFlow, filled: float, has_fixed_numbers: Callable[[Action], bool]
-) -> dict[Action, Need]:
+) -> dict[Action, NeededPart]:
     """`filled` is as for `Needs`."""
     masks = Masks(flow, has_fixed_numbers)
     kept = _Walk(flow, masks, set()).kept
@@ -45,7 +45,10 @@ def masked_rows(
     kept |= {
         view: own for each, own in kept.items() for view in each.users if not (view.gives or view.backward)
     }
-    return {action: Need(min(own.part / filled, 1.0), own.by, "masked", True) for action, own in kept.items()}
+    return {
+        action: NeededPart(min(own.part / filled, 1.0), own.by, "masked", True)
+        for action, own in kept.items()
+    }
 
 
 def _sum(action: Action, kept: _Kept) -> list[Argument]:

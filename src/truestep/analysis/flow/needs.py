@@ -37,7 +37,7 @@ _DIAGONALS = ("aten::diag", "aten::trace", "aten::diagonal", "aten::linalg_diago
 _WEIGHS = re.compile(r"aten::(mul_?|where|einsum|bmm|matmul)$")
 
 
-class Need(NamedTuple):
+class NeededPart(NamedTuple):
     part: float
     by: Action  # that drops the rest
     cause: Cause
@@ -103,12 +103,12 @@ class Needs:
 
     def __init__(self, flow: DataFlow, filled: float) -> None:
         self._flow, self._filled = flow, filled
-        self.of: dict[Action, Need] = {}
+        self.of: dict[Action, NeededPart] = {}
         for action in reversed(flow.actions):
             if not (action.backward or action.sealed) and action.gives and (need := self._need(action)):
                 self.of[action] = need
 
-    def _need(self, action: Action) -> Need | None:
+    def _need(self, action: Action) -> NeededPart | None:
         if not _may_shrink(name := action.name) or len(results := results_of(action)) != 1:
             return None
         if not (need := self._of_result(results[0], bool(_ROW_WISE.match(name)))):
@@ -124,14 +124,14 @@ class Needs:
             return None
         return need
 
-    def _of_result(self, whole: Argument, by_rows: bool) -> Need | None:
+    def _of_result(self, whole: Argument, by_rows: bool) -> NeededPart | None:
         """`by_rows` says that one element of a row needs all of it."""
         content = whole.content
         if not (whole.shape and whole.elements and content.ended) or content.weight:
             return None
         size = elements_of(content)
         readers = [each for each in content.readers if not each.backward]
-        uses: dict[object, Need] = {}
+        uses: dict[object, NeededPart] = {}
         for reader in (each for each in readers if each.gives or each.name in READ_OUT or each.sealed):
             given = [each for each in reader.arguments if each.content is content]
             for argument in given:
@@ -149,7 +149,7 @@ class Needs:
 
     def _use(
         self, reader: Action, argument: Argument, whole: Argument, readers: list[Action], by_rows: bool
-    ) -> Need:
+    ) -> NeededPart:
         """Of the view that a reader is given, the part that it needs."""
         is_rows = argument.shape[-1:] == whole.shape[-1:] and argument.tensor.strides[-1:] == (1,)
         if (need := self._dropped_by(reader, argument)) and (need.is_rows or not by_rows):
@@ -161,23 +161,23 @@ class Needs:
         views = [each for each in readers if not each.gives and each.index < reader.index]
         is_diagonal = any(each.name in _DIAGONALS for each in views)
         cuts = (each for each in reversed(views) if each.arguments[0].elements > argument.elements)
-        return Need(1.0, next(cuts, reader), "diagonal" if is_diagonal else "picked", is_rows)
+        return NeededPart(1.0, next(cuts, reader), "diagonal" if is_diagonal else "picked", is_rows)
 
-    def _dropped_by(self, reader: Action, argument: Argument) -> Need | None:
+    def _dropped_by(self, reader: Action, argument: Argument) -> NeededPart | None:
         name, result = reader.name, next(iter(results_of(reader)), None)
         if argument.position == 0:
             if ignored := ignored_share(reader, self._flow.facts.values.given):
-                return Need(min((1 - ignored) / self._filled, 1.0), reader, "ignored", True)
+                return NeededPart(min((1 - ignored) / self._filled, 1.0), reader, "ignored", True)
             if name in _DIAGONALS and len(argument.shape) == 2:
-                return Need(1 / max(argument.shape), reader, "diagonal", False)
+                return NeededPart(1 / max(argument.shape), reader, "diagonal", False)
             if name in _PICKS and result and result.elements < argument.elements:
                 is_rows = len(result.shape) > 1 and result.shape[-1:] == argument.shape[-1:]
                 is_stacked = _maker(argument) == "aten::stack"
                 cause: Cause = "gated" if is_stacked else "picked" if is_rows else "entries"
-                return Need(result.elements / argument.elements, reader, cause, is_rows)
+                return NeededPart(result.elements / argument.elements, reader, cause, is_rows)
         if _WEIGHS.match(name):
             rows = prod(argument.shape[:-1])
             gates = (each for each in reader.arguments if each.shape and each.elements <= rows)
             if part := next(filter(None, (open_part(each.content) for each in gates)), None):
-                return Need(part, reader, "gated", True)
+                return NeededPart(part, reader, "gated", True)
         return None

@@ -24,17 +24,17 @@ _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 # block: a module with all that it holds. call: a line with the user's functions that it calls.
 # library: every line that does little but call it.
-HoldingKind = Literal["operator", "module", "type", "activity", "line", "block", "call", "library"]
+TimeHolderKind = Literal["operator", "module", "type", "activity", "line", "block", "call", "library"]
 
 
-class Holding(NamedTuple):
-    kind: HoldingKind
+class TimeHolder(NamedTuple):
+    kind: TimeHolderKind
     name: str = ""
     frames: tuple[Frame, ...] = ()  # for an operator, none stands for every line
 
 
 class LargePart(NamedTuple):
-    holding: Holding
+    holding: TimeHolder
     portions: list[Portion]
     is_rest: bool  # it also holds some of an earlier one, which is left out
     has_products: bool  # that run near the device's rate, and are left out too
@@ -85,7 +85,7 @@ def total_of(portions: Sequence[Portion]) -> float:
     return sum(each.ms for each in portions)
 
 
-def _held(loop: LoopProfile, portions: Sequence[Portion]) -> dict[Holding, list[Portion]]:
+def _held(loop: LoopProfile, portions: Sequence[Portion]) -> dict[TimeHolder, list[Portion]]:
     libraries, whole_steps = grouped(_libraries(loop)), _whole_steps(loop)
     return grouped(
         (holding, portion)
@@ -96,42 +96,42 @@ def _held(loop: LoopProfile, portions: Sequence[Portion]) -> dict[Holding, list[
     )
 
 
-def _libraries(loop: LoopProfile) -> Iterator[tuple[int, Holding]]:
+def _libraries(loop: LoopProfile) -> Iterator[tuple[int, TimeHolder]]:
     """The stacks that do little but call one, each with its own."""
     for statement in loop.statements.all:
         if not statement.activity and (package := _PACKAGE.match(statement.entry)):
             name = package[0]
             if statement.share_in(methodcaller("startswith", f"{name}.")) > _NEARLY_ALL:
-                yield from ((stack, Holding("library", name)) for stack in statement.stacks)
+                yield from ((stack, TimeHolder("library", name)) for stack in statement.stacks)
 
 
-def _whole_steps(loop: LoopProfile) -> set[Holding]:
+def _whole_steps(loop: LoopProfile) -> set[TimeHolder]:
     """The calls that lead to a backward pass. That training takes much of a step is no news."""
     ways = {loop.stacks.frames(site.stack) for site in loop.ledger.clock if site.op == BACKWARD}
-    return {Holding("call", "", frames[:end]) for frames in ways for end in range(1, len(frames))}
+    return {TimeHolder("call", "", frames[:end]) for frames in ways for end in range(1, len(frames))}
 
 
-def _holdings(loop: LoopProfile, holder: Holder, portion: Portion) -> Iterator[Holding]:
+def _holdings(loop: LoopProfile, holder: Holder, portion: Portion) -> Iterator[TimeHolder]:
     """Of two that hold the same, the earlier says more."""
     stack = loop.stacks.of(portion.charge.site.stack)
     is_input = portion.charge.share == "input"
     if (operator := operator_of(portion)) and not is_input:
         yield from dict.fromkeys(
-            [Holding("operator", operator, stack.frames[-1:]), Holding("operator", operator)]
+            [TimeHolder("operator", operator, stack.frames[-1:]), TimeHolder("operator", operator)]
         )
     if holder.model is not None:
-        yield Holding("module", holder.name)
-        yield from [Holding("type", holder.type)] if holder.type else ()
+        yield TimeHolder("module", holder.name)
+        yield from [TimeHolder("type", holder.type)] if holder.type else ()
         parts = holder.name.split(".")
         paths = [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
         for path in dict.fromkeys([*paths, *(_NUMBER.sub("*", each) for each in paths)]):
-            yield Holding("block", path)
+            yield TimeHolder("block", path)
     if stack.frames:
-        yield Holding("line", FETCHING if is_input else stack.activity, stack.frames[-1:])
+        yield TimeHolder("line", FETCHING if is_input else stack.activity, stack.frames[-1:])
     if holder.name in (OPTIMIZER, CLIPPING, LOSS, FETCHING):
-        yield Holding("activity", holder.name)
+        yield TimeHolder("activity", holder.name)
     body = loop.body_frame(portion.charge.site.stack)
     if body and not is_input and not stack.activity:
         for end in range(len(stack.frames), stack.frames.index(body), -1):
             if stack.frames[end - 1] != loop.frame:
-                yield Holding("call", "", stack.frames[:end])
+                yield TimeHolder("call", "", stack.frames[:end])

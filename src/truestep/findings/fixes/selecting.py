@@ -2,7 +2,7 @@
 
 from truestep.analysis.code.sorts import SlicedSort, sliced_sort
 from truestep.analysis.flow.actions import Action
-from truestep.analysis.flow.needs import Cause, Need
+from truestep.analysis.flow.needs import Cause, NeededPart
 from truestep.analysis.flow.sorts import PartlyRead
 from truestep.findings.fixes.editing import fix, or_trial, sketch
 from truestep.findings.fixes.fewer_rows import picked_first, with_targets_only
@@ -48,7 +48,7 @@ _FIXES: dict[Cause, tuple[str, str]] = {
 }
 
 
-def select_first(need: Need, layer: SourceLine, dropping: SourceLine) -> Fix:
+def select_first(need: NeededPart, layer: SourceLine, dropping: SourceLine) -> Fix:
     """`dropping` is the line that uses only a part of what the `layer` line gives."""
     shown = sketch(*_FIXES[need.cause])
     if need.cause == "ignored" and need.by.inputs.values[_REDUCTION:][:1] != (0,):

@@ -8,7 +8,7 @@ from truestep.analysis.code.counters import fixed_numbers
 from truestep.analysis.flow.actions import Action
 from truestep.analysis.flow.graph import DataFlow
 from truestep.analysis.flow.masked_rows import masked_rows
-from truestep.analysis.flow.needs import Cause, Need, Needs, is_costly, unread
+from truestep.analysis.flow.needs import Cause, NeededPart, Needs, is_costly, unread
 from truestep.analysis.flow.padded import padded_inputs
 from truestep.analysis.flow.sizes import on_fewer_rows
 from truestep.analysis.profile import LoopProfile
@@ -72,21 +72,21 @@ def _partly_used(loop: LoopProfile, flow: DataFlow) -> Iterator[Finding]:
             yield _finding(loop, flow, needs, masked)
 
 
-def _by_cause(needs: dict[Action, Need]) -> Iterator[dict[Action, Need]]:
+def _by_cause(needs: dict[Action, NeededPart]) -> Iterator[dict[Action, NeededPart]]:
     small = (pair for pair in needs.items() if _left(pair[1]) <= _MOST_USED)
     return map(
         dict, grouped(((need.cause, need.by.site.stack), (each, need)) for each, need in small).values()
     )
 
 
-def _left(need: Need) -> float:
+def _left(need: NeededPart) -> float:
     if need.cause == "channels" and (channels := need.by.arguments[0].shape[1:2]):
         return (need.part * channels[0] + _INPUT_COST) / (channels[0] + _INPUT_COST)
     return need.part * (_PAIR_COST if need.cause == "entries" else 1)
 
 
 def _finding(
-    loop: LoopProfile, flow: DataFlow, needs: dict[Action, Need], masked: dict[Action, Need]
+    loop: LoopProfile, flow: DataFlow, needs: dict[Action, NeededPart], masked: dict[Action, NeededPart]
 ) -> Finding:
     layers = list(filter(is_costly, needs))
     main, operations = needs[max(layers, key=lambda each: each.time)], flow.operations

@@ -10,7 +10,7 @@ from truestep.analysis.replay.replay import Change
 from truestep.analysis.stacks import short_module
 from truestep.analysis.sums import grouped, largest, ranked, summed
 from truestep.analysis.views.large_parts import (
-    Holding,
+    TimeHolder,
     LargePart,
     finest,
     operator_of,
@@ -118,7 +118,7 @@ def _function(loop: LoopProfile, portions: Sequence[Portion], least: float) -> P
     return found if found and is_own and not _TOLD_BY_OPERATORS.match(found.name) else None
 
 
-def _subject(holding: Holding) -> str:
+def _subject(holding: TimeHolder) -> str:
     """With its verb."""
     match holding.kind:
         case "operator":
@@ -139,14 +139,14 @@ def _subject(holding: Holding) -> str:
     return f"The trainer, with {holding.name}, takes" if holding.name else "This line takes"
 
 
-def _python(loop: LoopProfile, holding: Holding) -> str:
+def _python(loop: LoopProfile, holding: TimeHolder) -> str:
     """Time outside operators. Samples do not see into a function in C, but a line may call nothing else."""
     calls = loop.source.at(holding.frames[-1]).library_calls if holding.kind == "line" else []
     is_foreign = len(calls) == 1 and "." in calls[0] and not calls[0].startswith("torch.")
     return f"`{calls[0]}`" if is_foreign and not holding.name else "Python"
 
 
-def _doing(loop: LoopProfile, holding: Holding, portions: Sequence[Portion]) -> str:
+def _doing(loop: LoopProfile, holding: TimeHolder, portions: Sequence[Portion]) -> str:
     """The rest of the sentence, and of products that they are slow."""
     whole, text = total_of(portions), ""
     if any(each.charge.backward for each in portions):

@@ -6,7 +6,7 @@ from math import prod
 from truestep.analysis.code.counters import is_in_a_loop
 from truestep.analysis.flow.actions import Action, downstream, upstream
 from truestep.analysis.flow.graph import DataFlow
-from truestep.analysis.flow.growth import Growth, feeds_back, grown_layers
+from truestep.analysis.flow.growth import Lengthening, feeds_back, grown_layers
 from truestep.analysis.ledger import Charge
 from truestep.analysis.operator_sets import RECURRENT
 from truestep.analysis.profile import LoopProfile
@@ -52,7 +52,7 @@ def _keeps_prefix(flow: DataFlow) -> bool:
     return any(each.added and not each.dropped for each in flow.facts.values.given)
 
 
-def _is_retrained(grown: Mapping[Action, Growth]) -> bool:
+def _is_retrained(grown: Mapping[Action, Lengthening]) -> bool:
     """Whether the weights change from one call to the next, so that nothing could be kept."""
     weights = (
         ({c for c in a.reads if c.weight}, {c for c in g.earlier.reads if c.weight}) for a, g in grown.items()
@@ -60,7 +60,7 @@ def _is_retrained(grown: Mapping[Action, Growth]) -> bool:
     return any(now != before for now, before in weights)
 
 
-def _lengths(flow: DataFlow, grown: Mapping[Action, Growth]) -> dict[Action, Growth]:
+def _lengths(flow: DataFlow, grown: Mapping[Action, Lengthening]) -> dict[Action, Lengthening]:
     """The grown layers of the measured steps, and the work between them, each with the last one's growth."""
     layers = [each for each in flow.measured if each in grown]
     between, found, growth = downstream(layers) & upstream(layers), {}, None
@@ -73,7 +73,7 @@ def _lengths(flow: DataFlow, grown: Mapping[Action, Growth]) -> dict[Action, Gro
     return found
 
 
-def _left(loop: LoopProfile, flow: DataFlow, action: Action, growth: Growth) -> float:
+def _left(loop: LoopProfile, flow: DataFlow, action: Action, growth: Lengthening) -> float:
     """On the new positions alone, a call still has its overhead, and still reads its weights."""
     floor = loop.operations.floor if loop.operations else 0
     calls = 1 if loop.on_device else max(len(flow.window.inside(action.operator)) / 3, 1)
@@ -110,7 +110,7 @@ def _in_prompts(intake: Intake) -> float:
     return (1 - intake.lengthened / steps) * min(prod(intake.first_shape) / last, 1.0)
 
 
-def _looks_ahead(lengths: Mapping[Action, Growth]) -> bool:
+def _looks_ahead(lengths: Mapping[Action, Lengthening]) -> bool:
     """Whether an earlier position may depend on later ones. Then its results cannot be kept as they are."""
     if any(
         "conv" in each.name or (each.name in RECURRENT and _is_set(each, _BIDIRECTIONAL)) for each in lengths
@@ -130,7 +130,7 @@ def _is_set(action: Action, position: int) -> bool:
     return action.inputs.values[position : position + 1] == (True,)
 
 
-def _call(loop: LoopProfile, actions: Mapping[Action, Growth]) -> Frame | None:
+def _call(loop: LoopProfile, actions: Mapping[Action, Lengthening]) -> Frame | None:
     """The line in the innermost loop around them all, which is the one that lengthens the sequence."""
     frames = loop.stacks.frames(largest(summed((each.site.stack, each.time) for each in actions)))
     shared = {loop.stacks.frames(each.site.stack) for each in actions}
