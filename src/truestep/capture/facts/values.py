@@ -35,7 +35,7 @@ _MOST_ITEMS = 12  # of a list or dictionary
 _MOST_READ = 16 << 20  # bytes in a step, which take about 10 ms
 # Bytes. Copies are on the heap, by whose growth a window's size is judged. A larger array is read at once.
 _LARGEST_COPY, _MOST_COPIED = 1 << 19, 4 << 20
-_MOST_HELD, _HELD_SHARE = 32 << 20, 0.004  # of a device's memory: in bytes, and of the program's peak
+_MOST_HELD, _HELD_SHARE = 32 << 20, 0.007  # of a device's memory: in bytes, and of the program's peak
 _SMALLEST_BLOCK = 512  # that CUDA's allocator hands out
 # What torch raises for a tensor or a frame that is not as expected, and NumPy where the program has made it
 # strict. None of it may reach the program.
