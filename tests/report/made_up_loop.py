@@ -42,6 +42,8 @@ class Loop:
     loaders: list = field(default_factory=list)
     counted_by: str = "loader"
     peak: object = None
+    memory: object = None
+    worker_memory: tuple = ()
     arithmetic: Arithmetic = UNCOUNTED
     # Nothing is known of what is inside its lines.
     modules = SimpleNamespace(

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from truestep.compare.memory import Footprint
 from truestep.compare.model import Comparison, LoopChange
 from truestep.report.as_json import digits_for, rounded
+from truestep.report.memory_json import megabytes
 
 FORMAT = 1  # fields are only ever added, which needs no new number
 
@@ -30,6 +32,19 @@ def _ratio(value: float | None) -> float | None:
     return value and rounded(value, digits_for(value))
 
 
+def _memory(before: Footprint, after: Footprint) -> dict[str, Any]:
+    def sizes(old: float | None, new: float | None) -> dict[str, float | None]:
+        return {"before_mb": megabytes(old), "after_mb": megabytes(new)}
+
+    old, new = before.parts, after.parts
+    return {
+        "peak": sizes(before.peak, after.peak),
+        "parts": {part: sizes(old[part], new[part]) for part in old} if old and new else None,
+        "growth": sizes(before.growth, after.growth),
+        "host_growth": sizes(before.host_growth, after.host_growth),
+    }
+
+
 def _loop(loop: LoopChange) -> dict[str, Any]:
     digits = digits_for(min(loop.before_ms, loop.after_ms))
 
@@ -48,6 +63,7 @@ def _loop(loop: LoopChange) -> dict[str, Any]:
         "sample_ratio": _ratio(loop.sample_ratio),
         "achieved": rounded(loop.achieved, 4),
         "shares": {share: times(*pair) for share, pair in loop.shares.items()},
+        "memory": loop.memory and _memory(*loop.memory),
         "lines": [
             {
                 "before_where": line.before_where,

@@ -8,6 +8,7 @@ from truestep.analysis.ledger import SHARES, Share
 from truestep.compare.conditions import Doubts
 from truestep.compare.interval import Interval, quickest_ratio, ratio_interval
 from truestep.compare.lines import LineMap
+from truestep.compare.memory import Footprint, lacks
 from truestep.compare.model import Comparison, FindingChange, LineChange, LoopChange, Unmatched
 from truestep.compare.pairing import pair_loops
 from truestep.compare.runs import Run
@@ -32,7 +33,7 @@ def compare_runs(before_runs: list[Run], after_runs: list[Run]) -> Comparison:
     doubts = Doubts(before, after)
     loops = []
     for a, b in sorted(pairs.items()):
-        loops.append(_loop_change(before.loops[a], after.loops[b], lines))
+        loops.append(_loop_change(before.loops[a], after.loops[b], lines, "device" not in doubts.differences))
         doubts.check_loop(before.loops[a], after.loops[b], name_it=len(pairs) > 1)
     unmatched = _unmatched(before, set(pairs)) + _unmatched(after, set(pairs.values()))
     doubts.check_unmatched(unmatched)
@@ -54,7 +55,7 @@ def _unmatched(side: Side, matched: set[int]) -> list[Unmatched]:
     ]
 
 
-def _loop_change(old: RepeatedLoop, new: RepeatedLoop, lines: LineMap) -> LoopChange:
+def _loop_change(old: RepeatedLoop, new: RepeatedLoop, lines: LineMap, same_device: bool) -> LoopChange:
     interval = ratio_interval(old.repeats, new.repeats)
     # A trace names operators and a saved run names lines: neither can be found in the other.
     same_form = old.first.whole_run == new.first.whole_run
@@ -74,7 +75,13 @@ def _loop_change(old: RepeatedLoop, new: RepeatedLoop, lines: LineMap) -> LoopCh
         shares={share: (_share_ms(old, share), _share_ms(new, share)) for share in SHARES},
         lines=_moved_lines(old, new, lines, interval) if same_form else [],
         findings=_finding_changes(old, new, lines) if same_form else [],
+        memory=_footprints(old, new) if same_device else None,
     )
+
+
+def _footprints(old: RepeatedLoop, new: RepeatedLoop) -> tuple[Footprint, Footprint] | None:
+    before, after = old.footprint, new.footprint
+    return (before, after) if before and after and before.on_gpu == after.on_gpu else None
 
 
 def _share_ms(repeated: RepeatedLoop, share: Share) -> float:
@@ -113,13 +120,30 @@ def _differ(earlier: list[float], later: list[float], interval: Interval | None)
 
 def _finding_changes(old: RepeatedLoop, new: RepeatedLoop, lines: LineMap) -> list[FindingChange]:
     before, left = list(old.findings("gone")), list(new.findings("new"))
-    # A rule may name another of the lines at fault each time, but `hot-line` means its own line only.
     for exact, finding in product((True, False), before):
         there = lines.find(finding.where)
         namesakes = (other for other in left if other.id == finding.id)
-        twins = [other for other in namesakes if (other.where == there if exact else other.id != "hot-line")]
+        twins = [
+            other for other in namesakes if (other.where == there if exact else _may_move(finding, other))
+        ]
         if twins and finding.status == "gone":
             left.remove(twins[0])
             edited = finding.where and (lines.edited(finding.where) or not there)
             finding.status = "edited" if edited else "remains"
-    return before + left
+    return [each for each in before + left if _is_shown_by_growth(each, old, new)]
+
+
+def _may_move(finding: FindingChange, other: FindingChange) -> bool:
+    """A rule may name another of the lines at fault each time, but `hot-line` means its own line only."""
+    keepers = {each.leak.name for each in (finding, other) if each.leak and each.leak.name}
+    return finding.id != "hot-line" and len(keepers) < 2
+
+
+def _is_shown_by_growth(finding: FindingChange, old: RepeatedLoop, new: RepeatedLoop) -> bool:
+    """A leak is gone or new only if the other side has less growth, or its place is taken by another leak."""
+    if not finding.leak or finding.status not in ("gone", "new"):
+        return True
+    own, other = (old, new) if finding.status == "gone" else (new, old)
+    growth = finding.leak.growth
+    is_replaced = any(each.leak and not _may_move(finding, each) for each in other.findings("new"))
+    return is_replaced or lacks(other.footprint, own.footprint, growth.rate, growth.on_gpu)

@@ -9,7 +9,7 @@ from truestep.compare.model import Unmatched
 from truestep.compare.pairing import share_code
 from truestep.compare.runs import Run
 from truestep.compare.sides import RepeatedLoop, Side
-from truestep.text import counted, duration, listed, percent
+from truestep.text import counted, duration, listed, percent, short_where
 
 # Steps whose last stretch takes this many times their first have a mean that depends on the run's length.
 _DRIFT = 1.3
@@ -83,6 +83,9 @@ class Doubts:
                 self._said.append(
                     f"The {len(side.runs)} runs in {side.name} are taken as repeats, but their code differs."
                 )
+            if died := [run.post_mortem for run in side.runs if run.post_mortem]:
+                place = f" at {short_where(died[0].where)}" if died[0].where else ""
+                self._said.append(f"{side.name} ran out of memory{place}, so its figures end there.")
 
     def check_loop(self, old: RepeatedLoop, new: RepeatedLoop, name_it: bool) -> None:
         subject = f"{new.name}: " if name_it else ""

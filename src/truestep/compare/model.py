@@ -5,6 +5,8 @@ from typing import Literal
 
 from truestep.analysis.ledger import Share
 from truestep.compare.interval import Interval
+from truestep.compare.memory import Footprint
+from truestep.findings.memory import Leak
 
 # edited: its line changed and it is still found. remains: it is still found, on the same line.
 FindingStatus = Literal["gone", "edited", "remains", "new"]
@@ -29,6 +31,7 @@ class FindingChange:
     where: str | None  # in AFTER for a new finding, otherwise in BEFORE
     status: FindingStatus
     predicted: float | None  # share of the loop's time, for this change alone
+    leak: Leak | None = None  # such a finding claims no time
 
     @property
     def acted_on(self) -> bool:
@@ -52,6 +55,7 @@ class LoopChange:
     shares: dict[Share, tuple[float, float]]  # in milliseconds
     lines: list[LineChange]  # those that moved, the largest move first
     findings: list[FindingChange]
+    memory: tuple[Footprint, Footprint] | None  # where both sides recorded it, on the same device
 
     @property
     def ratio(self) -> float:

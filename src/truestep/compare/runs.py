@@ -10,7 +10,9 @@ from truestep.analysis.load import load, profile_trace
 from truestep.analysis.profile import LoopProfile, RunProfile
 from truestep.analysis.sums import grouped
 from truestep.analysis.unplaced import unplaced
+from truestep.compare.memory import footprint_of
 from truestep.errors import InputError
+from truestep.findings.memory import OUT_OF_MEMORY
 from truestep.report.model import Report, report_on
 from truestep.text import printable
 from truestep.trace.kineto.find import find_traces
@@ -32,12 +34,14 @@ class Run:
     def __init__(self, path: Path, report: Report, recording: Recording | None, ranks: int = 1) -> None:
         self.path, self.recording, self.ranks = path, recording, ranks
         self.first_dimensions = [_first_dimensions(loop) for loop in report.loops]
+        self.footprints = [footprint_of(loop) for loop in report.loops]
+        self.post_mortem = next((each for each in report.findings if each.id == OUT_OF_MEMORY), None)
         # With no source to match lines by, traces are compared by operator, whether or not they have stacks.
         self.loops = [
             replace(unplaced(loop), windows=(), module_spans={}, training_loops=()) for loop in report.loops
         ]
-        # Nothing else promises a gain, so there is nothing to hold it to.
-        faults = (each for each in report.findings if each.kind == "fault")
+        # Nothing else promises a gain, so there is nothing to hold it to. A post-mortem is of the whole run.
+        faults = (each for each in report.findings if each.kind == "fault" and each is not self.post_mortem)
         findings = [replace(f, change=None, frame=None if f.place else f.frame) for f in faults]
         self.findings = grouped((finding.loop, finding) for finding in findings)
         self.report = replace(report, loops=self.loops, findings=findings, coverage={})

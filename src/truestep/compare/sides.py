@@ -7,9 +7,11 @@ from statistics import fmean
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.sums import summed
 from truestep.compare.lines import LineMap
+from truestep.compare.memory import Footprint, mean_footprint
 from truestep.compare.model import FindingChange, FindingStatus
 from truestep.compare.pairing import pair_loops
 from truestep.compare.runs import Run
+from truestep.findings.memory import Leak
 from truestep.report.wording import loop_name
 
 # A line as (where, None), or an operator with no line as (None, op).
@@ -41,16 +43,26 @@ class RepeatedLoop:
         self.first_dimensions: list[set[int]] = []
         self._sites: list[dict[SiteKey, float]] = []
         self._gains: dict[tuple[str, str | None], list[float | None]] = defaultdict(list)
+        self._leaks: dict[tuple[str, str | None], Leak] = {}
+        self._footprints: list[Footprint | None] = []
 
     def add(self, run: Run, index: int, lines: LineMap) -> None:
         self.repeats.append(run.loops[index])
         self.first_dimensions.append(run.first_dimensions[index])
+        self._footprints.append(run.footprints[index])
         sites = ((lines.find(site.where), site) for site in run.loops[index].sites)
         self._sites.append(
             summed(((where, None if where else site.op), site.true_ms) for where, site in sites)
         )
         for finding in run.findings[index]:
-            self._gains[finding.id, lines.find(finding.where)].append(finding.saves)
+            key = finding.id, lines.find(finding.where)
+            self._gains[key].append(finding.saves)
+            if isinstance(finding.memory, Leak):
+                self._leaks.setdefault(key, finding.memory)
+
+    @property
+    def footprint(self) -> Footprint | None:
+        return mean_footprint(self._footprints)
 
     @property
     def step_ms(self) -> float:
@@ -86,7 +98,7 @@ class RepeatedLoop:
             known = [gain for gain in gains if gain is not None]
             mean = fmean(known) if known else None
             if 2 * len(gains) >= len(self.repeats) and mean != 0:
-                yield FindingChange(name, where, status, mean)
+                yield FindingChange(name, where, status, mean, self._leaks.get((name, where)))
 
 
 def _only(sizes: set[int | None]) -> int | None:

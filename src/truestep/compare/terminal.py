@@ -6,11 +6,11 @@ from typing import TextIO
 from truestep.compare.changes import MOVED
 from truestep.compare.gate import BETWEEN_RUNS
 from truestep.compare.model import Comparison, FindingChange, LineChange, LoopChange
-from truestep.compare.wording import change, span
+from truestep.compare.wording import change, memory_change, span
 from truestep.report import ansi
 from truestep.report.ansi import BOLD, CAUTION, DIM, GOOD, PLAIN, Line, Piece, paragraph, row
 from truestep.report.terminal import spaced, width_of
-from truestep.text import counted, duration, listed, percent, short_where
+from truestep.text import counted, duration, listed, percent, short_where, size
 
 _BAD = "1;31"
 # So that it fits a screen. The JSON has them all.
@@ -52,7 +52,7 @@ def _loop(loop: LoopChange, width: int, first: bool) -> list[Line]:
     for sentence in (_evidence(loop), _per_sample(loop)):
         if sentence:
             lines += paragraph(width, sentence, PLAIN, "  ")
-    parts = [_findings(loop, width), _shares(loop, width)]
+    parts = [_findings(loop, width), _shares(loop, width) + _memory(loop, width)]
     parts.append(_table(loop, width, _MOST_LINES if first else _MOST_LATER_LINES))
     for part in filter(None, parts):
         lines += [[], *part] if first else part
@@ -89,6 +89,10 @@ def _predicted(finding: FindingChange) -> str:
     return "unknown" if finding.predicted is None else percent(finding.predicted)
 
 
+def _worth(finding: FindingChange) -> str:
+    return f"{size(finding.leak.growth.rate)} a step" if finding.leak else f"gain {_predicted(finding)}"
+
+
 def _achieved(loop: LoopChange) -> str:
     if loop.achieved < 0:
         return "none"
@@ -101,7 +105,7 @@ def _achieved(loop: LoopChange) -> str:
 
 
 def _findings(loop: LoopChange, width: int) -> list[Line]:
-    acted = [finding for finding in loop.findings if finding.acted_on]
+    acted = [finding for finding in loop.findings if finding.acted_on and not finding.leak]
     lines = []
     for finding in acted:
         gain = f"predicted gain {_predicted(finding)}"
@@ -113,9 +117,12 @@ def _findings(loop: LoopChange, width: int) -> list[Line]:
     if len(acted) > 1:
         together = f"Achieved by all changes together: {_achieved(loop)}. Predicted gains do not add."
         lines += paragraph(width, together, PLAIN, " " * 8)
+    for finding in (each for each in loop.findings if each.acted_on and each.leak):
+        lead, still = ("Gone:   ", "") if finding.status == "gone" else ("Edited: ", " It is still found.")
+        lines += paragraph(width, f"{_name(finding)} ({_worth(finding)}).{still}", PLAIN, lead)
     if remaining := [_name(finding) for finding in loop.findings if finding.status == "remains"]:
         lines += paragraph(width, f"{listed(remaining)}.", DIM, "Still:  ")
-    if new := [f"{_name(each)} (gain {_predicted(each)})" for each in loop.findings if each.status == "new"]:
+    if new := [f"{_name(each)} ({_worth(each)})" for each in loop.findings if each.status == "new"]:
         lines += paragraph(width, f"{listed(new)}.", CAUTION, "New:    ")
     return lines
 
@@ -131,6 +138,11 @@ def _shares(loop: LoopChange, width: int) -> list[Line]:
         before, after = map(duration, loop.startup_ms)
         lines += paragraph(width, f"{before} -> {after}, left out of the step.", PLAIN, "Start:  ")
     return lines
+
+
+def _memory(loop: LoopChange, width: int) -> list[Line]:
+    told = memory_change(*loop.memory) if loop.memory else None
+    return paragraph(width, told, PLAIN, "Memory: ") if told else []
 
 
 def _table(loop: LoopChange, width: int, most: int) -> list[Line]:

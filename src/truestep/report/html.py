@@ -4,6 +4,7 @@ import base64
 import hashlib
 import re
 import shlex
+from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -14,25 +15,29 @@ from markupsafe import Markup
 from truestep import __version__, text
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.views.costs import Cause, SiteCost
-from truestep.report import headline, inside_wording, run_wording, wording
+from truestep.findings.memory import OUT_OF_MEMORY
+from truestep.report import headline, inside_wording, memory_wording, run_wording, wording
 from truestep.report.diff import diff_of
 from truestep.report.listing import snippet, weight
 from truestep.report.model import Report
 from truestep.report.page.highlight import highlight
-from truestep.report.page.listings import Listing, Listings, key_of, opened, part_of, shown_causes
+from truestep.report.page.listings import Entry, Listing, Listings, key_of, opened, part_of, shown_causes
+from truestep.report.page.memory_data import FILLS, memory_data, place_of
+from truestep.report.page.memory_rows import alive_by_line, alive_by_module
 from truestep.report.page.rank_data import rank_data
 from truestep.report.page.run_data import run_data
 from truestep.report.page.step_data import step_data
 from truestep.report.page.tree_data import tree_data
 
-_SCRIPTS = ("chart.js", "step.js", "run.js", "listings.js", "trees.js", "icicle.js", "ranks.js", "page.js")
-_STYLES = ("page.css", "listings.css", "inside.css")
+_SCRIPTS = ("chart", "step", "run", "memory", "listings", "trees", "icicle", "ranks", "page")
+_STYLES = ("page", "listings", "inside", "memory")
 
 # What keeps the page under 3 MB. All loops share each of these.
 _MOST_LOOPS = 12
 _MOST_RUN_ROWS = 12_000
 _MOST_BLOCKS = 30_000
 _MOST_RANKS = 4096
+_MOST_MOMENTS = 720
 _TREE_BYTES = 500_000
 _FOLDED_SOURCE_BYTES = 400_000
 
@@ -53,6 +58,7 @@ def render_html(report: Report) -> str:
     listings, panels = Listings(report, _FOLDED_SOURCE_BYTES), []
     for index, loop in enumerate(loops):
         own = listings.of(index)
+        _link(own, {row.where for row in alive_by_line(loop.memory)} if loop.memory else set())
         entries = opened(own, loop)
         trees = tree_data(report, loop, [site for _, site in entries], _TREE_BYTES // len(loops))
         for number, (entry, _) in enumerate(entries):
@@ -62,21 +68,33 @@ def render_html(report: Report) -> str:
             "run": run_data(loop, _MOST_RUN_ROWS // len(loops)),
             "ranks": rank_data(loop, _MOST_RANKS // len(loops)),
             "trees": trees,
+            "memory": memory_data(loop, _MOST_MOMENTS // len(loops)),
         }
         panels.append(_Panel(index, loop, own, data))
     # A trace holds a few steps of a run, and says nothing of the rest.
     is_trace = bool(loops) and not (report.budget.command or any(loop.whole_run for loop in loops))
-    script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
+    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    findings = [(number, report.findings[index]) for number, index in enumerate(report.order, 1)]
     return _template().render(
         report=report,
         panels=panels,
         has_budget=bool(report.budget.seconds) and not is_trace,
-        findings=[(number, report.findings[index]) for number, index in enumerate(report.order, 1)],
-        style=Markup("".join(map(_asset, _STYLES))),
+        post_mortems=[pair for pair in findings if pair[1].id == OUT_OF_MEMORY],
+        findings=[pair for pair in findings if pair[1].id != OUT_OF_MEMORY],
+        style=Markup("".join(_asset(f"{name}.css") for name in _STYLES)),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=__version__,
     )
+
+
+def _link(listings: list[Listing], wheres: set[str | None]) -> None:
+    for entry in _entries(listings):
+        entry.is_linked = entry.key in wheres
+
+
+def _entries(listings: list[Listing]) -> Iterator[Entry]:
+    return (entry for each in listings for passage in each.passages for entry in passage.entries)
 
 
 def _asset(name: str) -> str:
@@ -99,6 +117,7 @@ def _template() -> Template:
         percent=text.percent,
         counted=text.counted,
         figure=text.figure,
+        size=text.size,
         clip=text.clip,
         command=shlex.join,
         part=lambda place: text.printable(part_of(place)),
@@ -111,6 +130,11 @@ def _template() -> Template:
         headline=headline,
         inside_wording=inside_wording,
         run_wording=run_wording,
+        memory_wording=memory_wording,
+        fills=FILLS,
+        alive_by_line=alive_by_line,
+        alive_by_module=alive_by_module,
+        place_of=place_of,
         diff_of=diff_of,
         highlight=highlight,
         snippet=snippet,
@@ -140,5 +164,4 @@ def _width(part: float, whole: float = 1.0) -> str:
 
 def _scale_of(listings: list[Listing]) -> float:
     """The time that fills a bar."""
-    entries = (entry for each in listings for passage in each.passages for entry in passage.entries)
-    return max((weight(entry.cost) for entry in entries if entry.cost), default=0.0)
+    return max((weight(entry.cost) for entry in _entries(listings) if entry.cost), default=0.0)

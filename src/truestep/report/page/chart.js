@@ -1,4 +1,4 @@
-// What both charts share: a canvas with one axis that zooms and pans, a tip, and the theme's paints.
+// What the charts share: a canvas with one axis that zooms and pans, a tip, and the theme's paints.
 
 function duration(ms) {
   const short = (value) => Number(value.toPrecision(3)).toLocaleString("en", { maximumFractionDigits: 4 });

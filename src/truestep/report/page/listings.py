@@ -44,6 +44,7 @@ class Entry:
     findings: list[int] = field(default_factory=list)
     backward_ms: float = 0.0  # of `cost`, which may hold the lines that it calls
     inside: int | None = None  # the number of its operators and functions in the page's data
+    is_linked: bool = False  # from another section
 
 
 @dataclass

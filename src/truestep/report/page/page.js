@@ -10,9 +10,13 @@ function start(panel) {
   const run = data.run && new RunChart(panel.querySelector(".run-chart"), data.run);
   const listings = panel.querySelector(".listings");
   const source = listings && new ListingsView(listings);
-  views.set(panel, [step, run].filter(Boolean));
+  const memory = Object.entries(data.memory).map(([name, chart]) => {
+    return new (name === "step" ? StepMemoryChart : RunMemoryChart)(panel.querySelector(`[data-memory=${name}]`), chart);
+  });
+  views.set(panel, [step, run, ...memory].filter(Boolean));
   for (const button of panel.querySelectorAll("[data-show]")) {
     if (source?.rowOf(button.dataset.show)) button.onclick = () => source.show(button.dataset.show, button.dataset.part);
+    else if ("keep" in button.dataset) button.replaceWith(make("span", "", button.textContent));
     else button.hidden = true;
   }
   if (data.ranks) drawRanks(panel.querySelector(".ranks .card"), data.ranks);
