@@ -209,7 +209,7 @@ class _Screen:
             wording.ranks(self._report, loop), PLAIN, "Job:   "
         )
         lines += self._say(inside_wording.step_rate(loop), PLAIN, "Work:  ")
-        lines += self._say(memory_wording.summary(loop), PLAIN, "Memory: ", hang=7)
+        lines += self._say(memory_wording.summary(loop), PLAIN, "Memory: ")
         if wording.input_matters(loop):
             parts = [part for part in loop.input if part.ms >= 0.01 * loop.step_ms][: amounts.input_parts]
             for index, part in enumerate(parts):
