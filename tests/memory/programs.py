@@ -103,6 +103,7 @@ def gpu_of(monkeypatch):
     def resize(megabytes):
         torch.cuda.init()
         empty_gpu()
+        gc.freeze()  # so that each later collection has only this test's objects to look through
         monkeypatch.setenv("NULL_GPU_GB", str((megabytes * 1e6 + torch.cuda.memory_reserved()) / 2**30))
 
     monkeypatch.setenv("NULL_GPU_NOCOPY", "1")
@@ -110,3 +111,4 @@ def gpu_of(monkeypatch):
     monkeypatch.setenv("NULL_GPU_READS_ZERO", "1")
     yield resize
     empty_gpu()
+    gc.unfreeze()

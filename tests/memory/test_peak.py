@@ -1,8 +1,11 @@
 """The peak, its parts and the largest batch, against what torch's own allocator does."""
 
+import textwrap
+
 import pytest
 import torch
 
+import truestep
 from tests.memory.programs import ADAM, SGD, plain_peak, preamble, training
 from tests.running import record
 from truestep.report.as_json import to_dict
@@ -69,7 +72,9 @@ def test_the_peak_names_its_moment_and_the_lines_and_modules_that_fill_it(tmp_pa
 
 def test_on_the_cpu_the_peak_is_what_the_tensors_add_up_to(tmp_path):
     body = """
-        model = nn.Sequential(nn.Linear(100, 500), nn.Tanh(), nn.Linear(500, 500), nn.Tanh(), nn.Linear(500, 1))
+        model = nn.Sequential(
+            nn.Linear(100, 500), nn.Tanh(), nn.Linear(500, 500), nn.Tanh(), nn.Linear(500, 1)
+        )
         optimizer = torch.optim.Adam(model.parameters())
         x = torch.ones(2000, 100)
         for step in range(8):
@@ -122,3 +127,78 @@ def test_small_batch_proposes_no_more_than_fits(tmp_path, gpu_of):
     recorded = record(tmp_path, body, preamble(""))
     (found,) = (each for each in recorded.report.findings if each.id == "small-batch")
     assert 16 <= memory_of(recorded)["largest_batch"] < 32 and "batch_size=16" in found.fix.code
+
+
+SMALL = """
+    with torch.device(device):
+        model = nn.Sequential(nn.Linear(64, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.Linear(1024, 8))
+    def draw(size): return torch.zeros(size, 64, device=device), labels(size)
+"""
+AVERAGING = """\
+    with torch.no_grad():
+        for old, new in zip(average.parameters(), model.parameters()):
+            old.copy_(0.9 * old + 0.1 * new)
+"""
+# What comes before the loop, and what is added to its body.
+OTHER_LOOPS = {
+    "moving-average": ("average = copy.deepcopy(model).cuda()", AVERAGING),
+    "dataset-on-the-device": (
+        "rows = torch.zeros(1_000_000, 64, device=device)\ndef draw(size): return rows[:size], labels(size)",
+        "",
+    ),
+    "shuffled": (
+        "rows = torch.zeros(640_000, 64, device=device)\n"
+        "def draw(size): return rows[torch.randperm(len(rows), device=device)[:size]], labels(size)",
+        "",
+    ),
+}
+
+
+@on_null_gpu
+@pytest.mark.parametrize("name", OTHER_LOOPS)
+def test_what_only_has_a_multiple_of_the_batchs_size_does_not_grow_with_it(tmp_path, gpu_of, name):
+    gpu_of(2000)
+    before, inside = OTHER_LOOPS[name]
+    head = preamble(SMALL) + before
+    recorded = record(tmp_path, training(64) + inside, head)
+    largest = memory_of(recorded)["largest_batch"]
+    recorded.variables.clear()
+    peak = plain_peak(tmp_path / "larger.py", head + training(largest, steps=3) + inside)
+    assert peak > 0.7 * 2000e6
+
+
+def test_rows_that_are_no_multiple_of_the_batch_grow_with_it(tmp_path):
+    body = """
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for nodes in DataLoader(range(7 * 8), 7, collate_fn=lambda graphs: torch.ones(200, 64)):
+            model(nodes).sum().backward()
+            optimizer.step()
+    """
+    memory = memory_of(record(tmp_path, body, preamble(SMALL, "cpu")))
+    assert memory["largest_batch"] / 7 * 200 * 1024 * 4 * 3 < memory["capacity_mb"] * 1e6
+
+
+@on_null_gpu
+@pytest.mark.parametrize("windowed", [True, False])
+def test_a_loop_with_no_window_still_has_torchs_peak(tmp_path, gpu_of, windowed):
+    gpu_of(2000)
+    recorded = record(tmp_path, training(512, steps=4), preamble(SMALL), windowed=windowed)
+    assert memory_of(recorded)["peak_mb"] == pytest.approx(torch.cuda.max_memory_allocated() / 1e6)
+
+
+def test_a_window_that_outlives_the_model_gives_no_false_peak(tmp_path):
+    body = textwrap.dedent(SMALL) + training(8, steps=4)
+    recorded = record(tmp_path, f"def main():{textwrap.indent(body, '    ')}main()", preamble("", "cpu"))
+    parts = memory_of(recorded)["parts"]
+    assert parts is None or parts["optimizer"] == pytest.approx(2 * parts["parameters"], rel=0.01) != 0
+
+
+def test_an_optimizer_that_is_older_than_the_recording_has_its_part():
+    model = torch.nn.Linear(300, 300)
+    optimizer = torch.optim.Adam(model.parameters())
+    with truestep.profile() as recorded:
+        for _ in range(10):
+            model(torch.ones(4, 300)).sum().backward()
+            optimizer.step()
+    parts = recorded.report.to_dict()["loops"][0]["memory"]["parts"]
+    assert parts["optimizer"] == pytest.approx(2 * megabytes(model.parameters()), rel=0.01)

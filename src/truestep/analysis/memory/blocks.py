@@ -1,21 +1,14 @@
-"""What each block that a window allocated is for, and whether it grows with the batch."""
+"""What each block that a window allocated is for."""
 
-from collections.abc import Iterator
 from functools import cached_property
-from math import prod
 from typing import Literal
 
-from truestep.analysis.arithmetic.traffic import element_bytes
-from truestep.analysis.flow.actions import Action, Content
+from truestep.analysis.flow.actions import Action, Content, upstream
 from truestep.analysis.flow.graph import DataFlow
-from truestep.analysis.flow.sizes import elements_of
-from truestep.analysis.operator_sets import aten
 from truestep.trace.saved.memory import Phase, WindowMemory
 
 MemoryPart = Literal["parameters", "gradients", "optimizer", "activations", "other"]
 PARTS: tuple[MemoryPart, ...] = ("parameters", "gradients", "optimizer", "activations", "other")
-
-_PAIRING = aten("mm matmul linear einsum cdist cosine_similarity")  # they may meet each sample with each
 
 
 class Blocks:
@@ -24,9 +17,9 @@ class Blocks:
         by_op = {action.op.id: action for action in flow.actions}
         self._actions = [by_op.get(record.op) for record in flow.facts.actions]
         self.makers = {each.block: self.action(each.action) for each in memory.changes if each.bytes > 0}
-        self._contents: dict[int, Content] = {}
+        self.contents: dict[int, Content] = {}
         for content in (each for action in flow.actions for each in action.gives):
-            self._contents.setdefault(content.block, content)
+            self.contents.setdefault(content.block, content)
         self._gradients = {each.given.block for each in flow.backward.gradients} | {
             content.block for each in flow.backward.gradients for a in each.actions for content in a.gives
         }
@@ -47,37 +40,46 @@ class Blocks:
 
     @cached_property
     def _after_backward(self) -> set[Action]:
-        """Those from a backward pass up to the next forward pass, which begins by reading weights."""
-        found, is_after = set(), False
-        for action in self.flow.actions:
-            leads_on = action in self.flow.differentiated or action.in_fetch
-            is_after = action.backward or (is_after and not leads_on)
-            if is_after:
-                found.add(action)
+        """Those from a backward pass up to the next forward pass. A window begins as it ends."""
+        found, is_after = set[Action](), False
+        for action in (*self.flow.actions, *self.flow.actions):
+            leads_on = action in self.flow.differentiated or (action in self.to_loss and action.reads_weights)
+            is_after = action.backward or (is_after and not (leads_on or action.in_fetch))
+            (found.add if is_after else found.discard)(action)
         return found
+
+    @cached_property
+    def to_loss(self) -> set[Action]:
+        """With those of frozen layers, and those that prepare inputs."""
+        updates = self.flow.updates
+        return upstream(self.flow.differentiated, lambda e: not (e.backward or e.sealed or e in updates))
 
     def part(self, block: int) -> MemoryPart:
         if block in self.memory.newer:
             return self.memory.newer[block]
         if block in self._gradients:
             return "gradients"
-        return "activations" if self.is_result(block) and block not in self._of_weights else "other"
+        return "activations" if self.is_result(block) and block not in self.of_weights else "other"
 
     def is_result(self, block: int) -> bool:
         """And no scratch space of one operator's."""
-        return block in self._contents
+        return block in self.contents
 
     @cached_property
-    def _of_weights(self) -> set[int]:
+    def of_weights(self) -> set[int]:
         """Those that come of weights and their gradients alone, or that only become a weight's gradient."""
         found = {*self.memory.newer, *self._gradients}
 
         def is_of_weights(content: Content) -> bool:
             return bool(content.weight) or content.block in found
 
+        shapes = {each.shape for each in self.flow.facts.weights}
         for action in self.flow.actions:
-            given = [each.content for each in action.arguments if each.shape]
-            if self.phase(action) == "optimizer" or (given and all(map(is_of_weights, given))):
+            is_between = (phase := self.phase(action)) == "elsewhere" and not action.in_fetch
+            # Between steps, what has a weight's shape is a copy of it, such as a moving average.
+            copies = shapes if is_between and action not in self.to_loss else ()
+            given = [is_of_weights(e.content) or e.shape in copies for e in action.arguments if e.shape]
+            if phase == "optimizer" or (given and all(given)):
                 found.update(each.block for each in action.gives)
         for content in (
             each for action in self.flow.actions[::-1] if action.backward for each in action.gives
@@ -88,55 +90,3 @@ class Blocks:
             if results and all(alike) and all(map(is_of_weights, results)):
                 found.add(content.block)
         return found
-
-    def powers(self, batch: int) -> dict[int, int]:
-        """By what power of the batch size each block grows. In doubt, it grows."""
-        squares = set(self._squares(batch))
-        sizes = {content.bytes for content in squares}
-        found = {}
-        for block, action in self.makers.items():
-            if content := self._contents.get(block):
-                grows = block not in self._of_weights and elements_of(content) % batch == 0
-                is_square = content in squares or (action and action.backward and content.bytes in sizes)
-                found[block] = grows * (2 if is_square else 1)
-            else:
-                results = action.gives if action and self.phase(action) != "optimizer" else []
-                found[block] = int(any(each.block not in self._of_weights for each in results))
-        return found
-
-    def _squares(self, batch: int) -> Iterator[Content]:
-        """A matrix with a row and a column for each sample, as a contrastive loss has, and its results."""
-        found = set[Content]()
-        for action in (each for each in self.flow.actions if not each.backward):
-            given = [each for each in action.arguments if each.shape]
-            pairs = (
-                action.name in _PAIRING and len(given) == 2 and all(len(each.shape) == 2 for each in given)
-            )
-            pairs = pairs and not any(
-                each.content.weight or each.content.block in self._of_weights for each in given
-            )
-            inherited = {elements_of(each.content) for each in given if each.content in found}
-            for content in action.gives:
-                elements = elements_of(content)
-                if elements and (elements in inherited or (pairs and elements % batch**2 == 0)):
-                    found.add(content)
-                    yield content
-
-    def older_batches(self, batch: int) -> int:
-        """The bytes of inputs that were on the device before the window, and have the batch's size."""
-        facts, kind = self.flow.facts, self.memory.device.partition(":")[0]
-        weights = {each.block for each in facts.weights} | {each.gradient for each in facts.weights}
-        given = (
-            each
-            for action in self.flow.actions
-            if self.phase(action) == "forward"
-            for each in action.arguments
-        )
-        largest: dict[int, tuple[int, tuple[int, ...]]] = {}
-        for tensor in (
-            each.tensor for each in given if each.tensor.device == kind and each.tensor.weight < 0
-        ):
-            if not (facts.blocks[tensor.block].bytes or tensor.block in weights):
-                own = prod(tensor.shape) * element_bytes(tensor.dtype), tensor.shape
-                largest[tensor.block] = max(largest.get(tensor.block, own), own)
-        return sum(size for size, shape in largest.values() if batch in shape[:2])

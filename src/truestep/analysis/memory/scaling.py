@@ -1,27 +1,27 @@
 """The largest batch that fits, from what grows with the batch and what does not."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
-from math import ceil, prod
-
-import numpy as np
+from math import ceil, copysign, prod, sqrt
 
 from truestep.analysis.arithmetic.traffic import element_bytes
 from truestep.analysis.flow.actions import Action
 from truestep.analysis.memory.allocator import has_room
 from truestep.analysis.memory.in_step import StepMemory
+from truestep.analysis.memory.powers import older_inputs, powers_of, spare_in
 from truestep.analysis.operator_sets import PRODUCTS
+from truestep.trace.saved.memory import MemoryChange
 
 _MOST = 2**31  # samples: more than a dimension may have in most kernels
 # Shares of the batch that would fill every byte. Gaps make it a matter of chance which of them fit, and the
-# script's start is not known exactly. So the answer stays a tenth below the first that fails.
-_TRIED, _MARGIN = (0.1, 0.2, 0.3, 0.4, *np.linspace(0.5, 0.92, 15)), 0.9
+# script's start is not known exactly. So the answer stays a little below the first that fails.
+_TRIED, _MARGIN = (0.1, 0.2, 0.3, 0.4, *(percent / 100 for percent in range(50, 90, 3))), 0.94
 _SPARE = 21e6  # bytes: one of the segments that middling blocks share, which fall otherwise in each run
 _ON_HOST = 0.7  # of its memory: loaders and C's allocator need the rest
 _MOST_REQUESTS = 20_000  # for one try, which then takes about 20 ms: the first steps tell most
 # Summing many rows, as for a bias's gradient, takes scratch space on a GPU: twice the input up to this many
 # bytes on the largest cards, and beyond that an eighth of it. A small batch shows none of that.
 _FOR_A_SUM = 140_000_000
+_WORKSPACES = 70_000_000  # bytes: the most that cuBLAS keeps for both passes
 _SUMMING = 3  # in place of a power
 
 _Request = tuple[object, int, int]  # a block, its bytes, and the power of the batch size by which they grow
@@ -31,8 +31,11 @@ class Scaling:
     def __init__(self, step: StepMemory, batch: int, fixed: float, growing: float) -> None:
         """`fixed` and `growing` are bytes that the window did not see."""
         self._step, self._batch, self._fixed, self._growing = step, batch, round(fixed), round(growing)
-        self._blocks, self._inputs = step.blocks, step.blocks.older_batches(batch)
-        self._powers = step.blocks.powers(batch)
+        self._blocks, self._inputs = step.blocks, older_inputs(step.blocks, batch)
+        self._powers = powers_of(step.blocks, batch)
+        self._spare = {
+            block: spare_in(step.blocks.contents.get(block)) for block, power in self._powers.items() if power
+        }
         for block, action in step.blocks.makers.items():
             if action and _sums(action) and not step.blocks.is_result(block):
                 self._powers[block] = _SUMMING
@@ -53,18 +56,20 @@ class Scaling:
 
     def filling(self, room: float) -> int | None:
         """The batch that would need just so many bytes."""
-        alive, rows = [0, self._inputs, 0, 0], []
+        alive, times = [0, self._inputs + self._growing, 0, 0], float(_MOST)
         for change, is_in_step in self._step.changes():
-            alive[self._powers.get(change.block, 0)] += change.bytes
-            if is_in_step:
-                steady = max(change.total - sum(alive[1:]), 0) + self._fixed
-                rows.append((steady, alive[1] + self._growing, alive[2]))
-        terms = np.array(rows, dtype=float)
+            alive[self._powers.get(change.block, 0)] += self._asked(change)
+            _, linear, square, _ = alive
+            if is_in_step and (linear or square):
+                steady = max(change.total + self._growing - sum(alive[1:]), 0) + self._fixed
+                if (left := room - steady) <= 0:
+                    return 0
+                times = min(times, 2 * left / (linear + sqrt(linear**2 + 4 * square * left)))
+        return size if (size := int(times * self._batch)) < _MOST else None
 
-        def is_too_large(size: int) -> bool:
-            return bool((terms @ (1.0, size / self._batch, (size / self._batch) ** 2)).max() > room)
-
-        return bisect_left(range(_MOST), True, key=is_too_large) - 1 if is_too_large(_MOST) else None
+    def _asked(self, change: MemoryChange) -> int:
+        spare = self._spare.get(change.block, 0)
+        return change.bytes - (spare if change.bytes > 0 else -spare)
 
     def _requests(self) -> Iterator[_Request]:
         """The window's, as if its steps were the script's first."""
@@ -77,7 +82,7 @@ class Scaling:
             action = blocks.makers[change.block] if change.bytes > 0 else None
             if older and action and blocks.phase(action) == "optimizer":
                 yield from ((object(), size, 0) for size in older.pop("optimizer", ()))
-            yield change.block, change.bytes, power
+            yield change.block, self._asked(change), power
             if older and action and self._sets_up(action) and blocks.is_result(change.block):
                 yield from ((object(), size, 0) for size in older.pop(blocks.phase(action), ()))
             if action and _sums(action) and self._powers.get((given := action.arguments[0].content).block):
@@ -92,12 +97,13 @@ class Scaling:
         newer = sum(each.bytes for each in memory.changes if each.block >= 0)
         held = sum(each.bytes for each in memory.holdings)
         # What no variable leads to is the libraries' workspace, which each pass makes for its first product.
-        workspaces = max(memory.changes[-1].total - newer - sum(memory.older.values()) - held, 0)
+        rest = max(memory.changes[-1].total - newer - sum(memory.older.values()) - held, 0)
+        workspaces = min(rest, _WORKSPACES)
         found = {
             "start": [
                 *_like(sizes, memory.older.get("parameters", 0)),
                 self._fixed,
-                max(held - self._inputs, 0),
+                max(held + rest - workspaces - self._inputs, 0),
             ],
             "forward": [workspaces // 2],
             "backward": [workspaces // 2, *_like(trained, memory.older.get("gradients", 0))],
@@ -109,7 +115,8 @@ class Scaling:
         return found
 
     def _sets_up(self, action: Action) -> bool:
-        return action.name in PRODUCTS or action.sealed or self._blocks.phase(action) == "optimizer"
+        is_compiled = action.sealed and action.reads_weights
+        return action.name in PRODUCTS or is_compiled or self._blocks.phase(action) == "optimizer"
 
 
 def _rounded(size: int) -> int:
@@ -124,7 +131,7 @@ def _scaled(amount: int, power: int, times: float) -> int:
     if power != _SUMMING:
         return int(amount * times**power)
     given = abs(amount) * times
-    return int(np.sign(amount) * max(min(2 * given, _FOR_A_SUM), given / 8))
+    return int(copysign(max(min(2 * given, _FOR_A_SUM), given / 8), amount))
 
 
 def _like(sizes: list[int], total: int) -> list[int]:

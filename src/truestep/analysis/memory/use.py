@@ -38,6 +38,8 @@ class MemoryUse:
 
         def height(window: Window) -> float:
             changes = window.facts.memory.changes if window.facts and window.facts.memory else []
+            if _has_lost_its_owners(loop, window):
+                return 0
             is_usual = loop.flow and loop.flow.window is window
             return max((each.total for each in changes), default=0) * (_ALIKE if is_usual else 1)
 
@@ -55,7 +57,8 @@ class MemoryUse:
     def peak(self) -> float | None:
         """Also from torch's own, where that rose in this loop. cuDNN's search takes whatever is free."""
         settings, log = self._loop.record.settings, self.log
-        counted = max(log.later_peak, 0 if settings and settings.cudnn_benchmark else log.first_peak)
+        first = log.first_peak if self.step else max(log.first_peak, log.early_peak)
+        counted = max(log.later_peak, 0 if settings and settings.cudnn_benchmark else first)
         if not self.step:
             return counted or None
         # The CPU has no such count, so there the tensors that have piled up since the window are added.
@@ -142,6 +145,16 @@ class MemoryUse:
         if not gpu:
             return self.log.host_free or None
         return max(self.log.capacity - self.peak, 0) if self.log.capacity and self.peak else None
+
+
+def _has_lost_its_owners(loop: "LoopProfile", window: Window) -> bool:
+    """As when the loop's function has returned before it closed. Nothing then tells what is a weight."""
+    if not ((facts := window.facts) and facts.memory) or (
+        window.in_optimizer.items and not facts.memory.optimizers
+    ):
+        return True
+    spans = loop.module_spans.get(window, ())
+    return not facts.models and any(loop.stacks.of(each.stack).module for each in spans)
 
 
 def _key(growth: Growth) -> object:

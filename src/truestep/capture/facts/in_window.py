@@ -13,7 +13,6 @@ from truestep.capture.facts.replicas import replicas
 from truestep.capture.facts.values import UNREADABLE, ValueWatcher
 from truestep.capture.facts.weights import Weights
 from truestep.capture.memory.in_window import memory_of
-from truestep.capture.memory.tensors import lasting_of
 from truestep.capture.memory.usage import device_at
 from truestep.capture.steps.device_clock import DeviceClock
 from truestep.capture.windows.line_tracer import LineTracer
@@ -55,6 +54,6 @@ class FactFinder:
             facts.values.tiny += subnormals.lasting_tiny(flow, weights.tensors, optimizers)
             facts.values.tiny_delay_ns = delay_ns
         modules = [*(each for _, each in self._tracer.modules()), *self._origins.alive(torch.nn.Module)]
-        lasting = lasting_of(modules, self._origins.alive(torch.optim.Optimizer))
-        facts.memory = memory_of(flow, lasting, self._tracer.places, device_at(self._device.index))
+        device = device_at(self._device.index)
+        facts.memory = memory_of(flow, modules, self._origins.optimizers(), self._tracer.places, device)
         return facts

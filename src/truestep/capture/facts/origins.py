@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
+import torch
+
 from truestep.capture.stacks.places import Places
 
 T = TypeVar("T")
@@ -17,6 +19,7 @@ class Origins:
         self._places = places
         self._known: dict[int, tuple[weakref.ref[Any], int]] = {}  # by id, as an object may have no hash
         self.room = _MOST
+        self.stepped = weakref.WeakValueDictionary[int, Any]()  # optimizers, by id, however old they are
 
     def note(self, made: object, frame: FrameType) -> None:
         """`frame` is inside its `__init__`. Its own class's lines do not say which one it is."""
@@ -31,6 +34,12 @@ class Origins:
     def stack_of(self, made: object) -> int:
         """-1 for a copy, and for what was made before the recording began."""
         return self._known.get(id(made), (None, -1))[1]
+
+    def optimizers(self) -> list[Any]:
+        """With those that were made before the recording began, once they have taken a step."""
+        return list(
+            {**{id(each): each for each in self.alive(torch.optim.Optimizer)}, **self.stepped}.values()
+        )
 
     def alive(self, kind: type[T]) -> Iterator[T]:
         every = (reference() for reference, _ in list(self._known.values()))

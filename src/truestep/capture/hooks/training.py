@@ -190,6 +190,8 @@ class TrainingHooks:
             self._steps.memory.backward_begins()
         elif kind == "model":
             self._steps.memory.model_begins(holder, frame)
+        elif not epochs or epochs[-1].loop.steps < _STEPS_TO_SEE_DEVICE:
+            self._origins.stepped[id(holder)] = holder
         is_known, self._last = subject == self._last, subject
         if epochs:
             loop, step = epochs[-1].loop, epochs[-1].step

@@ -2,29 +2,33 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 
 from truestep.capture.facts.flow import FlowReader
 from truestep.capture.memory.census import Census
+from truestep.capture.memory.tensors import lasting_of
 from truestep.capture.memory.usage import CPU
 from truestep.capture.stacks.places import Places
 from truestep.trace.saved.memory import Lasting, WindowMemory
 
 
 def memory_of(
-    flow: FlowReader, lasting: Iterable[tuple[Lasting, torch.Tensor]], places: Places, device: torch.device
+    flow: FlowReader, modules: Iterable[Any], optimizers: Sequence[Any], places: Places, device: torch.device
 ) -> WindowMemory | None:
     """None if nothing was allocated there, as when a CUDA graph is replayed."""
     if not (changes := flow.changes.get(device)):
         return None
     newer = flow.allocated()
     census = Census(places.code, device, known=newer)
-    census.set_aside(lasting)
+    census.set_aside(lasting_of(modules, optimizers))
     census.take(places.user_frames(sys._getframe()))
-    memory = WindowMemory(device=str(device), changes=changes, holdings=census.holdings())
+    memory = WindowMemory(
+        device=str(device), changes=changes, holdings=census.holdings(), optimizers=len(optimizers)
+    )
     older = Counter[Lasting]()
     for address, (role, size) in census.lasting.items():
         if address in newer:

@@ -29,25 +29,31 @@ class MemoryWatch:
         self.step_began = 0  # as a count of autograd's nodes
         # As the first backward pass began: the bytes in use on the GPU or the heap, and the batch size.
         self.before_backward = self.batch = 0
+        self._has_changed = False
         self._places, self._device, self._windows = places, device, windows
         self._trails: dict[LiveLoop, Trail] = {}
         self._calls = self._changes = self._looked = 0
         self._peak: int | None = None  # torch's, unless other loops have run since it was read
+        self._early_peak: int | None = None  # as the first model was called
         # For each loop at its last reading: `_changes`, and when the last window had opened if it was over.
         self._then: dict[LiveLoop, tuple[int, int | None]] = {}
 
     def loop_changes(self, ending: Epoch | None) -> None:
         """An epoch begins or ends, and `ending` is what has run until now."""
         self._changes += 1
-        self.step_began = graph_nodes()
+        self._has_changed = True  # `step_began` waits for a model's call, since an error also ends an epoch
         if self._device.index is None or perf_counter_ns() < self._looked + _LOOK_AGAIN or not self.is_on:
             self._peak = None
         else:
             self._look(ending.loop if ending and _is_known(ending) else None)
 
     def model_begins(self, model: object, frame: FrameType) -> None:
+        if self._has_changed:
+            self.step_began, self._has_changed = graph_nodes(), False
         if self.is_on and not self.before_backward and self._calls < _FIRST_CALLS:
             self._calls += 1
+            if self._calls == 1:
+                self._early_peak = gpu_usage(self._device.find()).peak
             if not (is_loss(model) or (self.batch and not torch.is_grad_enabled())):
                 self.batch = batch_in(model, call_from(frame))
 
@@ -92,6 +98,8 @@ class MemoryWatch:
         if loop and usage.peak:
             log = self._trail(loop).log
             log.device, log.reserved = f"cuda:{self._device.index}", max(log.reserved, usage.reserved)
+            if not (log.readings or any(each.is_real for each in self._trails if each is not loop)):
+                log.early_peak = usage.peak * (self._early_peak not in (None, usage.peak))
             if self._peak not in (None, usage.peak):
                 if log.readings:
                     log.later_peak = max(log.later_peak, usage.peak)

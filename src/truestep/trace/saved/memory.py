@@ -62,6 +62,7 @@ class MemoryLog(Struct, kw_only=True):
     # torch's own peak, where it rose in the loop's first step, and where it did in a later one.
     first_peak: Bytes = 0
     later_peak: Bytes = 0
+    early_peak: Bytes = 0  # or from the first model's call on, before the first loop was known to be one
     readings: list[MemoryReading] = []
     censuses: list[CensusRecord] = []
 
@@ -92,6 +93,7 @@ class WindowMemory(Struct, kw_only=True):
     older: dict[Lasting, Bytes] = {}  # of what lasts, the bytes that were allocated before the window
     newer: dict[int, Lasting] = {}  # and the blocks that were allocated in it
     holdings: list[Holding] = []  # of the rest that is older, the largest
+    optimizers: Bytes = 0  # that were still alive
 
 
 class LayerRecord(Struct, array_like=True):
@@ -137,7 +139,7 @@ class Shortage(Struct, kw_only=True):
     largest: Bytes = 0  # of those
     before_backward: Bytes = 0  # all that was in use as the first backward pass began; 0 if none was seen
     holdings: list[Holding] = []
-    batch: Bytes = 0  # 0 if unknown
+    batch: Annotated[int, Meta(ge=0, lt=2**44)] = 0  # 0 if unknown. Its divisors are searched for.
     is_half: bool = False  # autocast is on, or the weights have fewer than 32 bits
     has_graph: bool = False
     evaluating: bool = False  # the model is in that mode
