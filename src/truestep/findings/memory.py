@@ -26,3 +26,4 @@ class PostMortem(NamedTuple):
     parts: Mapping[MemoryPart, float]
     need: float
     remedies: Sequence[tuple[Remedy, str]]  # each with its advice
+    is_guess: bool = False  # nothing shows how far the step had come

@@ -2,7 +2,6 @@
 
 import re
 
-from truestep.analysis.memory.needs import repeats_layers
 from truestep.analysis.memory.remedies import Remedy
 from truestep.analysis.memory.use import MemoryUse
 from truestep.analysis.profile import LoopProfile
@@ -110,4 +109,4 @@ def beside_figures(prose: str, told: PostMortem) -> list[str]:
 def outcome(told: PostMortem, remedy: Remedy) -> str:
     if not remedy.fits:
         return "perhaps too little alone"
-    return "may make it fit" if repeats_layers(told.shortage) else "should make it fit"
+    return "may make it fit" if told.is_guess else "should make it fit"

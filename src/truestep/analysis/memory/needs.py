@@ -62,14 +62,18 @@ def held_in(shortage: Shortage) -> dict[MemoryPart, float]:
     return parts | {"other": rest - parts["activations"]}
 
 
-def need_of(shortage: Shortage, trains: bool) -> Need:
+def need_of(shortage: Shortage, trains: bool, passes: int | None) -> Need:
+    """So many forward `passes` share a backward pass. None if a loop makes them."""
     held, updates = held_in(shortage), shortage.updates if trains else []
     other: float = sum(each.bytes for each in shortage.holdings) + shortage.workspaces
     done, largest = held["activations"], float(shortage.largest)
+    if passes is None:  # the graphs that variables hold are this step's
+        gathered = sum(each.in_graphs for each in shortage.holdings)
+        done, other = done + gathered, other - gathered
     if shortage.phase == "forward":
         done, largest = done + shortage.wanted, max(largest, shortage.wanted)
         rest, largest = _yet_to_run(shortage, done, largest)
-        activations = done + rest
+        activations = (done + rest) * (1 if repeats_layers(shortage) else passes or _REPEATING)
     elif shortage.phase == "elsewhere":
         activations, other = 0.0, max(other, held["other"]) + shortage.wanted
     else:
@@ -123,14 +127,17 @@ def repeats_layers(shortage: Shortage) -> bool:
 
 def _yet_to_run(shortage: Shortage, done: float, largest: float) -> tuple[float, float]:
     """The further activations, and the largest of all. Layers save by the sizes of their results."""
-    if not (shortage.module and shortage.has_graph):  # a loss, or layers that each free what the last made
-        return _MARGIN * (2 * shortage.wanted if shortage.has_graph else done), largest
+    if not shortage.module:  # a loss
+        return _MARGIN * 2 * shortage.wanted, largest
     if repeats_layers(shortage):
         return _REPEATING * done, largest
     sizes = list(zip(shortage.layers, _relative_sizes(shortage.layers), strict=True))
     ahead = [size for layer, size in sizes if not layer.uses]
-    behind, ahead = [size for layer, size in sizes if layer.uses] + ahead[:1], ahead[1:]
-    rest = done * sum(ahead) / sum(behind) + shortage.wanted
+    behind = [size for layer, size in sizes if layer.uses]
+    if shortage.has_graph or not behind:  # the one that is running
+        behind, ahead = behind + ahead[:1], ahead[1:]
+    # With no graph, each layer frees what the last one made.
+    rest = done * sum(ahead) / sum(behind) + shortage.wanted if shortage.has_graph else done
     return _MARGIN * rest, largest * max(max(ahead, default=0) / max(behind), 1)
 
 

@@ -27,7 +27,10 @@ _WORTH = 0.03  # of the need: a change that frees less is not offered
 _LARGE_HOLDING = 0.1  # of the memory
 _AUTOCAST_LEAVES = 0.65  # of the activations: norms, softmax and losses stay in float32
 _UNKNOWN_BATCH = 32  # the most parts into which a batch of unknown size is taken to split
+_FOR_GAPS = 0.96  # of the memory is counted on for a smaller batch: with a tiny one, little else is to spare
 _FUSIBLE = ("Adam", "AdamW", "SGD")
+_WASTE = ("release", "no-grad")  # it may go on growing, so the first remedy always ends it
+_OTHER_NUMBERS = ("mixed-precision", "smaller-optimizer", "half-weights")  # they change how a model learns
 
 
 class Lever(NamedTuple):
@@ -53,6 +56,7 @@ class Remedies:
     batch: int  # 0 if unknown
     kept: float  # bytes that have piled up over the steps
     has_run: bool  # whole steps of the same loop have
+    is_guess: bool  # nothing shows how far the step had come
 
     def ranked(self) -> list[Remedy]:
         """Those that fit come first, and among them those that leave results and speed alone."""
@@ -60,14 +64,20 @@ class Remedies:
         alone = [
             each for lever in levers if (each := self._remedy([lever])).frees >= _WORTH * self.need.total
         ]
-        fitting = [each for each in alone if each.fits] or self._together(levers)
+        fitting = [each for each in alone if each.fits]
+        waste = [each.ids[0] for each in alone if each.ids[0] in _WASTE]
+        gentle = [each for each in levers if each.id not in _OTHER_NUMBERS]
+        if not (fitting and fitting[0].ids[0] in (waste or [each.id for each in gentle])):
+            first = self._together(gentle, waste) or ([] if fitting else self._together(levers, waste))
+            fitting = first + [each for each in fitting if each not in first]
         return fitting + sorted((each for each in alone if not each.fits), key=lambda each: -each.frees)
 
-    def _together(self, levers: list[Lever]) -> list[Remedy]:
+    def _together(self, levers: list[Lever], kept: Sequence[RemedyId]) -> list[Remedy]:
+        """As few as fit, if all do."""
         levers = [each for each in levers if each.id not in ("fragmentation", "mixed-precision")]
         if not self._remedy(levers).fits:
             return []
-        for lever in levers[::-1]:
+        for lever in (each for each in levers[::-1] if each.id not in kept):
             if self._remedy(fewer := [each for each in levers if each is not lever]).fits:
                 levers = fewer
         return [self._remedy(levers)] if levers else []
@@ -76,7 +86,7 @@ class Remedies:
         ids, capacity = [each.id for each in levers], self.shortage.capacity
         need, batch = reduce(lambda need, lever: lever.apply(need), levers, self.need), None
         if "smaller-batch" in ids:
-            sizes = _smaller_sizes(self._nominal)
+            sizes, capacity = _smaller_sizes(self._nominal), round(_FOR_GAPS * capacity)
             batch = next((size for size in sizes if self._with(need, size).fits(capacity)), sizes[0])
             need = self._with(need, batch)
         frees, fits = self.need.total - need.total, need.fits(capacity)
@@ -108,13 +118,14 @@ class Remedies:
         shortage, holding, left = self.shortage, self.movable, left_by_checkpoints(self.shortage)
         in_step, updates = shortage.phase != "elsewhere", shortage.updates if self.trains else []
         is_split = bool(shortage.wanted) and shortage.allocated + shortage.wanted <= shortage.capacity
+        is_fusible = all(each.type in _FUSIBLE and each.package.startswith("torch.optim") for each in updates)
         batches = Lever("smaller-batch", lambda need: need)
         scratch = 3 * max((each.largest for each in updates), default=0)
         levers = [
             (self.kept, Lever("release", partial(_without, self.kept))),
             (in_step and shortage.has_graph and not self.trains, Lever("no-grad", self._without_graph)),
             (is_split and shortage.device != "cpu", Lever("fragmentation", lambda need: need)),
-            (all(e.type in _FUSIBLE for e in updates), Lever("fused-optimizer", partial(replace, scratch=0))),
+            (is_fusible, Lever("fused-optimizer", partial(replace, scratch=0))),
             (in_step and self.batch > 1, batches),
             (
                 self.trains and left < 1,

@@ -35,7 +35,9 @@ class StepGraph:
                 seen.update(new)
                 nodes += (each for each in new if _is_since(each, since))
         self.has_nodes, self.has_halves, last = bool(nodes), False, 0
-        for node in sorted(nodes, key=lambda node: node._sequence_nr()):
+        nodes.sort(key=lambda node: node._sequence_nr())
+        self.began: int = nodes[0]._sequence_nr() if nodes else since
+        for node in nodes:
             for leaf in (each.variable for each in tensors.earlier_nodes(node) if hasattr(each, "variable")):
                 self.uses[last := id(leaf)] += 1
             saved = list(tensors.saved_by(node))
@@ -54,9 +56,12 @@ class StepGraph:
                     added += size
         return added
 
-    def layers(self, models: Iterable[Any], block: type | None) -> list[LayerRecord]:
+    def layers(self, models: Iterable[Any], block: type | None, running: Any) -> list[LayerRecord]:
         """In the order of their making. Of those that share a weight, the first have had its uses."""
         found, left = [], self.uses.copy()
+        # With no graph, they are taken to run in that order, up to the end of the `running` module.
+        last = [each for _, each in modules_in(running)][-1] if running is not None else None
+        has_run = last is not None and not torch.is_grad_enabled() and not self.has_nodes
         for model in models:
             around = ""
             for path, module in modules_in(model):
@@ -69,8 +74,11 @@ class StepGraph:
                     channels = _channels(module)
                     saved = sum(self._saved.pop(id(each), 0) for each in own)
                     found.append(
-                        LayerRecord(encodable(path), encodable(around), width, channels, uses, saved)
+                        LayerRecord(
+                            encodable(path), encodable(around), width, channels, uses or int(has_run), saved
+                        )
                     )
+                has_run &= module is not last
         return found[:_MOST_LAYERS]
 
 

@@ -5,7 +5,6 @@ import functools
 import math
 import re
 import sys
-import threading
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator
@@ -15,9 +14,9 @@ from types import FrameType
 import torch
 
 from truestep.capture.facts.origins import Origins
-from truestep.capture.memory.shortage import Scene
+from truestep.capture.memory.shortage import RUNS_BACKWARD, Scene
 from truestep.capture.memory.usage import CPU, device_at
-from truestep.capture.stacks.frames import frames_from, frames_of
+from truestep.capture.stacks.frames import frames_from
 from truestep.capture.steps.timing import StepTimer
 from truestep.trace.saved.memory import Shortage
 
@@ -34,7 +33,6 @@ class PostMortems:
         self._steps, self._origins = steps, origins
         self._noted: Shortage | None = None
         self._began, self._spent = perf_counter_ns(), 0
-        self._thread = threading.get_ident()
         _listeners.add(self)
         _observe()
 
@@ -46,8 +44,9 @@ class PostMortems:
         began, self._noted = perf_counter_ns(), None
         if self._spent < _ALLOWANCE + _SHARE * (began - self._began):
             frames = list(frames_from(sys._getframe(1).f_back))
-            if torch._C._current_graph_task_id() != -1 and threading.get_ident() != self._thread:
-                frames += frames_of(self._thread)
+            if torch._C._current_graph_task_id() != -1:  # on autograd's own thread
+                threads = (list(frames_from(each)) for each in sys._current_frames().values())
+                frames += next((own for own in threads if own[0].f_code.co_name == RUNS_BACKWARD), [])
             self._noted = self._shortage(((each, each.f_lineno) for each in frames), device_at(index), wanted)
             self._spent += perf_counter_ns() - began
 
@@ -73,11 +72,10 @@ class PostMortems:
     ) -> Shortage | None:
         steps, watch = self._steps, self._steps.memory
         with contextlib.suppress(Exception), torch._C.DisableTorchFunction():
-            scene = Scene(list(frames), steps.places, self._origins)
+            scene = Scene(list(frames), steps.places, self._origins, watch.batch)
             found = scene.shortage(device, wanted, watch.step_began)
             if watch.before_backward and device == device_at(steps.device.find()):
                 found.before_backward = max(watch.before_backward + found.allocated - watch.in_use(), 0)
-            found.batch = found.batch if found.module else watch.batch
             return found
         return None
 

@@ -16,7 +16,7 @@ from truestep.capture.memory.layers import StepGraph, repeated_block
 from truestep.capture.memory.objects import variables_of
 from truestep.capture.memory.usage import gpu_capacity, gpu_usage, host_free
 from truestep.capture.stacks.frames import module_of
-from truestep.capture.stacks.module_names import modules_in
+from truestep.capture.stacks.module_names import is_loss, modules_in
 from truestep.capture.stacks.places import Places
 from truestep.capture.stacks.user_code import encodable
 from truestep.trace.saved.memory import Lasting, Phase, Shortage, UpdateRecord
@@ -25,26 +25,34 @@ from truestep.trace.timeline import Frame
 _MOST_ITEMS = 64  # of a container in a frame, in which a step's tensors are looked for
 # cuBLAS keeps a workspace for the thread of each pass: 32 MiB from this capability on, and 8 MiB before.
 _LARGE_WORKSPACES, _WORKSPACES = 9, {True: 66 << 20, False: 18 << 20}
-_MODULE_CALL = "_call_impl"
+_MODULE_CALL, RUNS_BACKWARD = "_call_impl", "_engine_run_backward"
 
 
 class Scene:
     """The frames in which an allocation has failed, innermost first. It holds what they hold."""
 
-    def __init__(self, frames: Sequence[tuple[FrameType, int]], places: Places, origins: Origins) -> None:
+    def __init__(
+        self, frames: Sequence[tuple[FrameType, int]], places: Places, origins: Origins, batch: int
+    ) -> None:
+        """The `batch` of the first step counts unless a model is running."""
         self._places, self._origins = places, origins
         self._lines = [each for each in frames if places.code.name_of(each[0].f_code.co_filename)]
         self._frames = [frame for frame, _ in frames]
         self._variables = {frame: variables_of(frame) for frame in self._frames}
-        self._calls = [frame for frame in self._frames if frame.f_code.co_name == _MODULE_CALL]
+        calls = (frame for frame in self._frames if frame.f_code.co_name == _MODULE_CALL)
+        self._calls = [frame for frame in calls if not is_loss(self._subject(frame))]
+        self._running = list(map(self._subject, self._calls))
+        self._batch = batch_in(self._running[-1], self._variables[self._calls[-1]]) if self._calls else batch
         self._phase = self._find_phase()
 
     def shortage(self, device: torch.device, wanted: int, since: int) -> Shortage:
         """The step began when autograd had made `since` nodes."""
         places, origins = self._places, self._origins
-        optimizers, modules = list(origins.alive(torch.optim.Optimizer)), list(origins.alive(torch.nn.Module))
-        running = [self._variables[frame]["self"] for frame in self._calls]
-        modules += (each for model in running[-1:] for _, each in modules_in(model))
+        optimizers = self._with_named(origins.optimizers(), torch.optim.Optimizer)
+        modules = self._with_named(origins.alive(torch.nn.Module), torch.nn.Module)
+        running = self._running
+        older = [each for each in modules if origins.stack_of(each) < 0]
+        modules += (each for model in older for _, each in modules_in(model))
         lasting = list(tensors.lasting_of(modules, optimizers))
         known = tensors.on_device((tensor for _, tensor in lasting), device)
         graph = self._graph(since, device, known)
@@ -54,11 +62,12 @@ class Scene:
         roles = Counter[Lasting]()
         for role, size in census.lasting.values():
             roles[role] += size
-        models = _models(modules, running, graph)
+        stepped = [each for optimizer in optimizers for each in tensors.parameters_of(optimizer)]
+        models = _models(modules, running, {*graph.uses, *map(id, stepped)})
         weights = [
             each for model in models for _, m in modules_in(model) for each in tensors.own_parameters(m)
         ]
-        trained = weights + [each for optimizer in optimizers for each in tensors.parameters_of(optimizer)]
+        trained = weights + stepped
         block = repeated_block(models)
         found = Shortage(
             device=str(device),
@@ -72,11 +81,11 @@ class Scene:
             activations=sum(graph.buffers.values()),
             largest=max(graph.buffers.values(), default=0),
             holdings=census.holdings(),
-            batch=batch_in(running[-1], self._variables[self._calls[-1]]) if running else 0,
+            batch=self._batch,
             is_half=_is_half(weights, graph),
             has_graph=graph.has_nodes or (bool(running) and torch.is_grad_enabled()),
-            evaluating=bool(models) and not any(vars(each).get("training") for each in models),
-            layers=graph.layers(models, type(block)),
+            evaluating=bool(running) and not vars(running[-1]).get("training"),
+            layers=graph.layers(models, type(block), running[0] if running else None),
             block_type=type(block).__name__ if block is not None else "",
             block_made=self._made(block),
             updates=[self._update(each, device) for each in optimizers],
@@ -84,36 +93,50 @@ class Scene:
         _add_totals(found, device, roles.total() + found.activations + census.total("device"))
         return found
 
+    def _with_named(self, known: Iterable[Any], kind: type) -> list[Any]:
+        """Only a variable leads to a copy, or to what is older than the recording."""
+        scopes = [*self._variables.values(), *(dict(frame.f_globals) for frame, _ in self._lines)]
+        named = (each for scope in scopes for each in scope.values() if issubclass(type(each), kind))
+        return list({id(each): each for each in (*known, *named)}.values())
+
+    def _subject(self, frame: FrameType) -> Any:
+        return self._variables[frame].get("self")
+
+    def _methods(self, kind: type, frames: Iterable[FrameType]) -> list[FrameType]:
+        return [frame for frame in frames if issubclass(type(self._subject(frame)), kind)]
+
     def _find_phase(self) -> Phase:
-        for frame in self._frames:
-            if frame.f_code.co_name == "_engine_run_backward":
-                return "backward"
-        if self._calls:  # Lightning runs both passes inside the optimizer's step
+        if any(frame.f_code.co_name == RUNS_BACKWARD for frame in self._frames):
+            return "backward"
+        # Lightning runs both passes inside the optimizer's step.
+        if self._calls or module_of(self._frames[0]) == "torch.nn.functional":
             return "forward"
         inner = self._frames[: self._frames.index(self._lines[0][0]) + 1] if self._lines else self._frames
-        subjects = (self._variables[frame].get("self") for frame in inner)
-        updates = any(issubclass(type(each), torch.optim.Optimizer) for each in subjects)
-        return "optimizer" if updates and module_of(self._frames[0]) != "torch.nn.functional" else "elsewhere"
+        return "optimizer" if self._methods(torch.optim.Optimizer, inner) else "elsewhere"
 
     def _callers(self) -> int:
-        users = [frame for frame, _ in self._lines]
-        outer = self._frames[self._frames.index(self._calls[-1]) :] if self._calls else self._frames
+        """A model's own methods are none of them, however they were called."""
+        users, inside = [frame for frame, _ in self._lines], self._methods(torch.nn.Module, self._frames)
+        outer = self._frames[self._frames.index(inside[-1]) + 1 :] if inside else self._frames
         own = [at for at, frame in enumerate(outer) if frame in users]
         between = outer[: own[-1]] if own else []
         is_direct = all(frame in users or module_of(frame).startswith("torch.") for frame in between)
         return len(own) * is_direct
 
     def _graph(self, since: int, device: torch.device, known: Iterable[int]) -> StepGraph:
-        if self._phase == "optimizer":
-            return StepGraph((), since, device, known)
-        if self._phase == "backward":
+        ends = [] if self._phase == "optimizer" else list(self._tensors_in(self._frames))
+        if self._phase == "backward":  # which may have begun another step
             frames = [frame for frame in self._frames if module_of(frame).startswith("torch.autograd")]
-            return StepGraph(self._tensors_in(frames), 0, device, known)
-        graph = StepGraph(self._tensors_in(self._frames), since, device, known)
+            since = min(since, StepGraph(self._tensors_in(frames), 0, device, known).began)
+        graph = StepGraph(ends, since, device, known)
         # What the model's own frames hold belongs to this call, with or without a graph.
         graph.add(
             self._tensors_in(self._frames[: self._frames.index(self._calls[-1]) + 1] if self._calls else [])
         )
+        # So does what has a row for each sample. A list may have gathered such over many steps.
+        values = (value for frame, _ in self._lines for value in self._variables[frame].values())
+        named = _tensors_among((each for each in values if type(each) is not list), 1)
+        graph.add(each for each in named if not each.is_nested and each.shape[:1] == (self._batch,))
         return graph
 
     def _tensors_in(self, frames: Iterable[FrameType]) -> Iterator[torch.Tensor]:
@@ -149,8 +172,8 @@ def _tensors_among(values: Iterable[Any], depth: int) -> Iterator[torch.Tensor]:
             yield from _tensors_among(value[-_MOST_ITEMS:], depth - 1)
 
 
-def _models(modules: Sequence[Any], running: Sequence[Any], graph: StepGraph) -> list[Any]:
-    """The outermost modules that have a part in this step."""
+def _models(modules: Sequence[Any], running: Sequence[Any], used: set[int]) -> list[Any]:
+    """The outermost modules that are running, or whose parameters' ids are among the `used`."""
     inner = {
         id(each) for module in modules for each in dict(vars(module).get("_modules", {}).items()).values()
     }
@@ -158,8 +181,8 @@ def _models(modules: Sequence[Any], running: Sequence[Any], graph: StepGraph) ->
 
     def takes_part(model: Any) -> bool:
         parts = [each for _, each in modules_in(model)]
-        used = (graph.uses[id(each)] for part in parts for each in tensors.own_parameters(part))
-        return any(part is each for each in running[-1:] for part in parts) or any(used)
+        own = (id(each) for part in parts for each in tensors.own_parameters(part))
+        return any(part is each for each in running[-1:] for part in parts) or not used.isdisjoint(own)
 
     return list(filter(takes_part, roots))
 

@@ -13,7 +13,7 @@ _FIXED: dict[RemedyId, str] = {
     "no-grad": "turn gradients off with `torch.no_grad()`, as no backward pass follows",
     "fused-optimizer": "make the optimizer with `fused=True`",
     "mixed-precision": "run the forward pass under `torch.autocast`",
-    "smaller-optimizer": "use an optimizer with little state, such as `torch.optim.Adafactor`",
+    "smaller-optimizer": "use an optimizer with little state, such as Adafactor or plain SGD",
     "half-weights": "put the model and its inputs in `torch.bfloat16`",
     "fragmentation": "set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`",
 }
@@ -27,7 +27,7 @@ class Fitting:
 
     def words(self, remedy: Remedy) -> str:
         """A clause."""
-        return listed(self._words(each, remedy) for each in remedy.ids)
+        return ", and ".join(self._words(each, remedy) for each in remedy.ids)
 
     def _words(self, name: RemedyId, remedy: Remedy) -> str:
         remedies, shortage = self._remedies, self._remedies.shortage
@@ -41,6 +41,8 @@ class Fitting:
                 f"use batches {size}"
                 + f", accumulating gradients over {remedy.parts} of them" * remedies.trains
             )
+        if name == "no-grad" and not self._evaluation:  # the same lines may also train
+            return "turn gradients off whenever it only evaluates, with `torch.set_grad_enabled`"
         if name == "checkpointing":
             blocks = list(dict.fromkeys(each.block for each in shortage.layers if each.block))
             return f"checkpoint each `{shortage.block_type}` (`{blocks[0]}` to `{blocks[-1]}`)"
@@ -49,8 +51,10 @@ class Fitting:
         if name == "release" and self._leak:
             return f"stop keeping what piles up at {self._leak.where}"
         if name == "release":
-            holders = listed(f"`{each.name}`" for each in shortage.holdings if each.in_graphs)
-            return f"let go of the earlier graphs in {holders}, by `.detach()` or `del`"
+            if holders := listed(f"`{each.name}`" for each in shortage.holdings if each.in_graphs):
+                return f"let go of the earlier graphs in {holders}, by `.detach()` or `del`"
+            large = (f", as in `{each.name}`" for each in shortage.holdings if each.bytes >= remedies.kept)
+            return f"stop keeping what each step has added{next(large, '')}"
         return _FIXED[name]
 
     def fix(self, advice: str, remedy: Remedy) -> Fix:

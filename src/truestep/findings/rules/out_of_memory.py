@@ -1,8 +1,9 @@
 """The post-mortem of a script that died for lack of memory."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
-from truestep.analysis.code.graph_use import needs_no_graph
+from truestep.analysis.code.graph_use import forward_passes, needs_no_graph, trains_by_turns
 from truestep.analysis.memory.needs import held_in, need_of, repeats_layers
 from truestep.analysis.memory.remedies import Remedies, Remedy
 from truestep.analysis.profile import LoopProfile, RunProfile
@@ -33,19 +34,22 @@ def out_of_memory(run: RunProfile, found: Sequence[Finding]) -> Iterator[Finding
     index = _loop_of(run.loops, shortage)
     loop, source = run.loops[index] if index != NO_LOOP else None, run.source
     has_run = bool(loop and loop.timing.all_steps >= _WHOLE_STEPS)
-    lines = [source.at(each) for each in shortage.frames[: shortage.callers]]
-    evaluation = needs_no_graph(source, lines, shortage.evaluating) if shortage.phase == "forward" else None
-    evaluates = evaluation or (loop and has_run and loop.role == "eval") or not shortage.has_graph
+    lines = [source.at(each) for each in shortage.frames[: shortage.callers] if shortage.phase == "forward"]
+    evaluation = needs_no_graph(source, lines, shortage.evaluating)
+    # A loop that gathers results for one backward pass also looks like an evaluation.
+    has_evaluated = loop and has_run and loop.role == "eval" and (shortage.evaluating or not lines)
+    has_its_turn = shortage.evaluating and trains_by_turns(source, lines)
+    evaluates = evaluation or has_evaluated or has_its_turn or not shortage.has_graph
     trains = shortage.phase in ("backward", "optimizer") or (shortage.phase == "forward" and not evaluates)
+    passes = forward_passes(source, lines) if trains else 1
     leaks = [(each, each.memory) for each in found if isinstance(each.memory, Leak)]
     own = ((each, leak.growth.size) for each, leak in leaks if leak.device == shortage.device)
     leak, kept = max(own, key=lambda pair: pair[1], default=(None, 0.0))
-    if not (leak or evaluates):  # it has come too soon for growth to show
-        kept = sum(each.in_graphs for each in shortage.holdings)
-    sizes = {each.batch_size for each in loop.record.loaders} if loop else set()
-    batch = (sizes.pop() if len(sizes) == 1 else None) or 0
-    batch = batch if batch > 1 else shortage.batch or batch  # an item may itself be a batch
-    remedies = Remedies(shortage, need_of(shortage, trains), trains, batch, kept, has_run)
+    if not (leak or evaluation or passes is None):  # it has come too soon for growth to be traced
+        kept = trains * sum(each.in_graphs for each in shortage.holdings) or _piled_up(loop)
+    need = need_of(shortage, trains, passes)
+    is_guess = passes is None or repeats_layers(shortage)
+    remedies = Remedies(shortage, need, trains, _batch(loop, shortage), kept, has_run, is_guess)
     fitting, offered = Fitting(source, remedies, evaluation, leak), remedies.ranked()[: 1 + _MOST_OTHERS]
     worded = [(each, fitting.words(each)) for each in offered]
     advice = _advice(remedies, worded)
@@ -55,9 +59,9 @@ def out_of_memory(run: RunProfile, found: Sequence[Finding]) -> Iterator[Finding
         shortage.frames[-1] if shortage.frames else None,
         _why(remedies),
         fitting.fix(advice, first) if first else Fix(advice),
-        changes_results=not (first and _SAME_RESULTS.issuperset(first.ids)),
+        changes_results=bool(offered) and not _SAME_RESULTS.issuperset(offered[0].ids),
         loop=index,
-        memory=PostMortem(shortage, held_in(shortage), remedies.need.total, worded),
+        memory=PostMortem(shortage, held_in(shortage), need.total, worded, is_guess),
     )
 
 
@@ -72,6 +76,21 @@ def _loop_of(loops: Sequence[LoopProfile], shortage: Shortage) -> int:
 
     around = [at for at, loop in enumerate(loops) if holds(loop)]
     return max(around, key=lambda at: loops[at].record.ended, default=NO_LOOP)
+
+
+def _batch(loop: LoopProfile | None, shortage: Shortage) -> int:
+    """A loader's size comes first, as the model may see several views of each sample. 0 if unknown."""
+    is_own = loop and (shortage.has_graph or not shortage.module or loop.kind != "train")
+    sizes = {each.batch_size for each in loop.record.loaders} if loop and is_own else set()
+    size = (sizes.pop() if len(sizes) == 1 else None) or 0
+    return size if size > 1 else shortage.batch or size  # an item may itself be a batch
+
+
+def _piled_up(loop: LoopProfile | None) -> int:
+    """On a GPU, if each of a few steps has ended with more in use. The first may have lacked some state."""
+    readings = loop.record.memory.readings[1:] if loop and loop.record.memory else []
+    rises = [new.allocated - old.allocated for old, new in pairwise(readings) if new.step > old.step]
+    return sum(rises) if rises[1:] and min(rises) > 0 else 0
 
 
 def _why(remedies: Remedies) -> str:
@@ -90,13 +109,13 @@ def _why(remedies: Remedies) -> str:
     if named := [
         f"`{each.name}` ({size(each.bytes)})" for each in shortage.holdings[:3] if each.bytes > least
     ]:
-        sentences.append(f"The others are in {listed(named)}.")
+        sentences.append(f"The others include {listed(named)}.")
     if (unused := shortage.reserved - shortage.allocated) > max(shortage.wanted, least):
         sentences.append(f"Another {size(unused)} was reserved, in pieces that were each too small.")
     if shortage.foreign > shortage.capacity / 4:
         sentences.append(f"Other programs, CUDA itself or a limit took {size(shortage.foreign)} of the GPU.")
-    if repeats_layers(shortage):
-        sentences.append("How far the model had come is not known, so what a change frees is a guess.")
+    if remedies.is_guess:
+        sentences.append("How far the step had come is not known, so what a change frees is a guess.")
     elif shortage.phase != "elsewhere":
         sentences.append(
             f"The whole step would need up to about {size(remedies.need.total)}, by an estimate."
@@ -111,7 +130,7 @@ def _advice(remedies: Remedies, worded: Sequence[tuple[Remedy, str]]) -> str:
     enough, short = ([pair for pair in worded if pair[0].fits == fits] for fits in (True, False))
     sentences = []
     if enough:
-        (first, words), should = enough[0], "may" if repeats_layers(remedies.shortage) else "should"
+        (first, words), should = enough[0], "may" if remedies.is_guess else "should"
         sentences.append(
             f"{words[0].upper()}{words[1:]}. That frees {size(first.frees)}, and {should} make it fit."
         )
