@@ -143,6 +143,20 @@ HEALTHY = {
                 chances.append(model(draw()).mean())
             learn(torch.stack(chances))
     """,
+    "sequences of many lengths": """
+        for (x,) in DataLoader(TensorDataset(torch.ones(7500, 32)), 250):
+            outs = []
+            for _ in range(random.randint(1, 6)):
+                outs.append(model(x.to(device)).square())
+            learn(torch.stack(outs))
+    """,
+    "samples that are gathered": """
+        samples = []
+        with torch.no_grad():
+            for step in range(30):
+                samples.append(model(draw()))
+        torch.cat(samples)
+    """,
     "ever longer batches": """
         for step in range(60):
             x = draw(100 + 20 * step)
@@ -252,6 +266,22 @@ def test_what_each_epoch_keeps_is_found_between_them(tmp_path):
 def test_a_buffer_whose_limit_will_not_fit_is_named(tmp_path):
     (found,) = run(tmp_path, HEALTHY["deque that is filling"].replace("500", "10**9"))[2]
     assert "more items, which will not fit" in found["why"]
+
+
+def test_a_datasets_cache_that_will_fit_is_no_leak(tmp_path):
+    body = """
+        class Clips(Dataset):
+            def __init__(self): self.decoded = {}
+            def __len__(self): return 120
+            def __getitem__(self, index):
+                if index not in self.decoded:
+                    self.decoded[index] = np.ones(50_000, np.float32)
+                return self.decoded[index][:32]
+        for x in DataLoader(Clips(), 4):
+            learn(model(x))
+    """
+    _, report, found = run(tmp_path, body)
+    assert report["loops"][0]["memory"]["growth_mb"] > 0.5 and not found
 
 
 def test_a_worker_that_keeps_its_samples_is_named(tmp_path):

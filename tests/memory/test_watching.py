@@ -20,7 +20,7 @@ def test_no_tensor_outlives_its_last_use(tmp_path, device):
         late, history = [], []
         def train():
             for step in range(40):
-                x = draw(5000)
+                x = draw(10_000)  # more than a window may hold
                 out = model(x)
                 learn(out)
                 history.append(out.detach()[:250].clone())

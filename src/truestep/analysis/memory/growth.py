@@ -1,7 +1,7 @@
 """What a loop, or its workers, keep from step to step."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 
@@ -10,6 +10,8 @@ from truestep.analysis.sums import grouped
 from truestep.trace.saved.memory import Keeper, MemoryLog
 
 _LEAST_RATE = 2000  # bytes a step on the host: truestep's own record of a step takes about half of that
+_ALIKE, _SAME = 1.5, 1.05  # factors between a keeper's rates: they show a trend, and they give its rate
+_ROUGH = 4  # the factor by which a few censuses may be off, where batches or steps differ
 _EXPLAINED = 0.5  # of a steady growth: if keepers account for less, the rest has no known keeper
 
 
@@ -22,6 +24,7 @@ class Growth:
     is_released: bool = False  # now and then, as at the end of each epoch
     within_epochs: bool = True  # False where it grows between them, as in another loop
     in_workers: bool = False
+    spans_epochs: bool = False  # readings show what becomes of it when one ends
 
     @property
     def holds_graphs(self) -> bool:
@@ -40,81 +43,119 @@ class _Stretch:
     """From one census to the next."""
 
     keeper: Keeper
-    steps: int
+    change: int
+    start: int
     end: int
     is_whole: bool
+
+    @property
+    def rate(self) -> float:
+        return self.change / (self.end - self.start)
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether each step adds to it."""
+        return self.keeper.items >= self.end - self.start or self.keeper.nodes > 0
+
+    @property
+    def size(self) -> float:
+        """Of all that the keeper holds, the share in the memory that has changed by `change`."""
+        return self.keeper.size * abs(self.change) / max(abs(self.keeper.device) + abs(self.keeper.host), 1)
 
 
 def growth_in(log: MemoryLog, in_workers: bool = False) -> Iterator[Growth]:
     """Not what has filled up and stays level."""
-    has_gpu, steps = log.device != "cpu", log.readings[-1].step if log.readings else 0
-    stretches = grouped(
-        ((each.file, each.function, each.path), _Stretch(each, new.step - old.step, new.step, is_whole))
+    if not log.readings:
+        return
+    for on_gpu in (True, False) if log.device != "cpu" else (False,):
+        if measures := measures_of(log, on_gpu):
+            yield from (replace(each, in_workers=in_workers) for each in _on(log, measures, on_gpu))
+
+
+def _on(log: MemoryLog, measures: Sequence[Measure], on_gpu: bool) -> list[Growth]:
+    measure, steps = measures[0], log.readings[-1].step
+    kept = [
+        (each, own) for own in _stretches(log, on_gpu) if (each := _of_keeper(own, log, measures, on_gpu))
+    ]
+    is_exact = on_gpu or any(each.heap for each in log.readings)
+    if steady := measure.steady_rate * is_exact:  # then what one keeper lets go of passes to another
+        kept = [pair for pair in kept if not pair[0].is_released] or kept
+    found = [each for each, _ in kept]
+    if is_exact and len(kept) == 1 and not found[0].is_released:
+        found = [_corrected(*kept[0], measure)]
+    rest = steady - sum(each.rate for each in found)
+    if steady and rest > (1 - _EXPLAINED) * steady:
+        found.append(Growth(rest, on_gpu, rest * steps, within_epochs=measure.rises_within_epochs))
+    least = 0 if on_gpu else _LEAST_RATE
+    return [replace(each, spans_epochs=measure.spans_epochs) for each in found if each.rate >= least]
+
+
+def _corrected(growth: Growth, stretches: Sequence[_Stretch], measure: Measure) -> Growth:
+    """Readings see more steps than censuses do. And a graph's nodes are only estimated."""
+    rate = measure.steady_rate or measure.rate_after(stretches[0].start, growth.rate)
+    is_rough = not (_is_regular(stretches, _SAME) and all(each.is_whole for each in stretches))
+    # In the one stretch that saw it, a keeper may have begun late, with an item in each step.
+    most = max(_ROUGH * growth.rate, _ALIKE * stretches[0].change / max(stretches[0].keeper.items, 1))
+    is_near = growth.rate / _ROUGH < rate < (_ROUGH * growth.rate if stretches[1:] else most)
+    if not ((is_rough and is_near) or (growth.holds_graphs and measure.steady_rate > growth.rate)):
+        return growth
+    return replace(growth, rate=rate, size=max(growth.size, measure.levels[-1]))
+
+
+def _stretches(log: MemoryLog, on_gpu: bool) -> Iterable[Sequence[_Stretch]]:
+    """Those of each keeper."""
+    return grouped(
+        (each.kin, _Stretch(each, change, old.step, new.step, old.is_whole and new.is_whole))
         for old, new in pairwise(log.censuses)
         if new.step > old.step
-        for is_whole in [old.is_whole and new.is_whole]
         for each in new.keepers
-    )
-    for on_gpu in (True, False)[not has_gpu :]:
-        measures = measures_of(log, on_gpu)
-        own = (each for each in stretches.values() if (has_gpu and each[-1].keeper.device > 0) == on_gpu)
-        found = [growth for each in own if (growth := _of_keeper(each, log, measures, on_gpu, in_workers))]
-        steady = (
-            measures[0].steady_rate if measures and (on_gpu or any(r.heap for r in log.readings)) else 0.0
-        )
-        lasting = [each for each in found if not each.is_released]
-        # A graph's nodes are only estimated, and a census may have been cut short.
-        if len(lasting) == 1 and steady > lasting[0].rate and (on_gpu or lasting[0].holds_graphs):
-            found[found.index(lasting[0])] = _at_rate(lasting[0], steady, steps)
-        elif (
-            steady >= (1 if on_gpu else _LEAST_RATE)
-            and sum(each.rate for each in found) < _EXPLAINED * steady
-        ):
-            rest = steady - sum(each.rate for each in found)
-            within = measures[0].rises_within_epochs
-            found.append(Growth(rest, on_gpu, rest * steps, None, False, within, in_workers))
-        yield from found
-
-
-def _at_rate(growth: Growth, rate: float, steps: int) -> Growth:
-    size = max(growth.size, rate * steps)
-    return Growth(rate, growth.on_gpu, size, growth.keeper, False, growth.within_epochs, growth.in_workers)
+        if (change := each.device if on_gpu else each.host + each.device * (log.device == "cpu"))
+    ).values()
 
 
 def _of_keeper(
-    stretches: Sequence[_Stretch], log: MemoryLog, measures: Sequence[Measure], on_gpu: bool, in_workers: bool
+    stretches: Sequence[_Stretch], log: MemoryLog, measures: Sequence[Measure], on_gpu: bool
 ) -> Growth | None:
-    def change(each: _Stretch) -> int:
-        return each.keeper.device if on_gpu else each.keeper.host + each.keeper.device * (log.device == "cpu")
-
-    rising = [each for each in stretches if change(each) > 0]
-    # A variable that holds a batch is larger one time and smaller the next.
-    is_piling = any(each.keeper.items > 0 or each.keeper.nodes > 0 for each in rising)
-    if not rising or not (is_piling or len(rising) == len(stretches) > 1):
+    if not (rising := [each for each in stretches if each.change > 0]):
         return None
-    trusted, last = [each for each in rising if each.is_whole] or rising, rising[-1]
-    rate, size = (
-        median(change(each) / each.steps for each in trusted),
-        float(max(e.keeper.size for e in rising)),
-    )
-    if len(rising) == len(stretches):
-        rate = sum(map(change, trusted)) / sum(each.steps for each in trusted)
-    is_smooth = last.keeper.items >= last.steps or last.keeper.nodes > 0
-    is_released = len(rising) < len(stretches) or any(each.gives_back(size / 2) for each in measures[:1])
-    if is_released:
-        within = max((each.rate_within_epochs for each in measures[:1] if each), default=rate)
-        tops = (max(each.levels) - min(each.levels) for each in measures[:1])
-        return Growth(max(rate, within), on_gpu, max(size, *tops), last.keeper, True, True, in_workers)
-    is_current = last.end == log.censuses[-1].step or not log.censuses[-1].is_whole or not is_smooth
-    if not is_current or not any(each.goes_on(rate, last.end, is_smooth) for each in measures):
+    measure, last, size = measures[0], rising[-1], max(each.size for each in rising)
+    has_fallen = len(rising) < len(stretches)
+    rate = median(each.rate for each in rising) if has_fallen else _rate_of(rising, log)
+    if not _is_a_trend(rising, has_fallen, rate, measures):
+        return None
+    if has_fallen or (measure.gives_back(size / 2) and not measure.wanders(rate)):
+        rate = max(rate, measure.rate_within_epochs if measure else 0)
+        return Growth(rate, on_gpu, max(size, max(measure.levels) - min(measure.levels)), last.keeper, True)
+    is_current = last.end == log.censuses[-1].step or not log.censuses[-1].is_whole or not last.is_smooth
+    goes_on = any(each.goes_on(rate, last.end, last.is_smooth) for each in measures)
+    if measure.slows or not (is_current and goes_on):
         return None
     size += rate * (log.readings[-1].step - last.end)
-    return Growth(
-        rate,
-        on_gpu,
-        size,
-        last.keeper,
-        False,
-        all(each.rises_within_epochs for each in measures[:1]),
-        in_workers,
-    )
+    return Growth(rate, on_gpu, size, last.keeper, within_epochs=measure.rises_within_epochs)
+
+
+def _is_a_trend(
+    rising: Sequence[_Stretch], has_fallen: bool, rate: float, measures: Sequence[Measure]
+) -> bool:
+    """What holds a batch is larger one time and smaller the next, and what is made once grows once."""
+    measure, first = measures[0], rising[0]
+    is_piling = any(each.keeper.items > 0 or each.keeper.nodes > 0 for each in rising)
+    if measure.wanders(rate):
+        return not has_fallen and (_is_regular(rising, _ALIKE) or (is_piling and measure.steady_rate > 0))
+    if rising[1:]:
+        return is_piling or not has_fallen
+    is_seen = any(each.climbs(rate, first.start) for each in measures) if measure else first.is_smooth
+    return is_piling and is_seen
+
+
+def _rate_of(rising: Sequence[_Stretch], log: MemoryLog) -> float:
+    """What was not growing at first began somewhere within its first stretch."""
+    if rising[1:] and rising[0].start > log.censuses[0].step:
+        rising = rising[1:]
+    trusted = [each for each in rising if each.is_whole] or rising
+    return sum(each.change for each in trusted) / sum(each.end - each.start for each in trusted)
+
+
+def _is_regular(rising: Sequence[_Stretch], factor: float) -> bool:
+    rates = [each.rate for each in rising]
+    return len(rates) > 1 and max(rates) < factor * min(rates)

@@ -134,6 +134,8 @@ class MemoryUse:
         survivors = self.step.survivors
         alike = [frame for frame, size in survivors.items() if abs(size - growth.rate) < _CLOSE * growth.rate]
         is_all = abs(sum(survivors.values()) - growth.rate) < _CLOSE * growth.rate
+        if growth.keeper and len(survivors) == 1:  # batches differ in size, and the window saw few
+            alike = [frame for frame, size in survivors.items() if size > _CLOSE**2 * growth.rate]
         return alike[0] if len(alike) == 1 else next(iter(survivors)) if is_all else None
 
     def rate_on(self, gpu: bool) -> float | None:

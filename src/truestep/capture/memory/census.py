@@ -3,8 +3,7 @@
 import contextlib
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,50 +11,18 @@ import numpy as np
 import torch
 
 from truestep.capture.memory import objects, tensors
-from truestep.capture.stacks.user_code import UserCode, encodable
-from truestep.trace.saved.memory import ITEM, Holding, Lasting
+from truestep.capture.memory.tally import Scopes, Tally
+from truestep.capture.stacks.user_code import UserCode
+from truestep.trace.saved.memory import GRADIENT, ITEM, Holding, Lasting
 
 _MOST_OBJECTS = 40_000  # about a tenth of a second. What lies nearest to the variables is seen first.
 # Items that stand for all of a container: as a rule, and where they are plain numbers or lie deep in others.
 _MOST_ITEMS, _FEW_ITEMS, _DEEP = 512, 24, 2
-_LONGEST_PATH = 12  # beyond it, as in a linked list, everything counts for the same place
+_MOST_KEYS = 16  # a dictionary with so few texts for keys is a record, whose entries are told apart
 _SMALL = 1000  # bytes: a variable that holds a shorter text or a number is not worth a tally
-_MOST_HOLDINGS, _DOMINANT = (
-    6,
-    0.9,
-)  # that are named; and the share at which an attribute is named for its owner
+_MOST_NAMES = 6  # of holdings, and of one thing: a report shows no more
+_ROWS = 4  # a view that covers no more than one part in so many may be one of its storage's rows
 _PLAIN = {int, float, bool, complex, str, bytes, bytearray, type(None)}
-_OURS = "truestep.capture"
-
-
-@dataclass(slots=True, eq=False)
-class Tally:
-    """All that one path leads to, but for what longer paths do. Where items were sampled, an estimate."""
-
-    depth: int = 0
-    nesting: int = 0  # of containers
-    type: str = ""
-    device: float = 0.0
-    host: float = 0.0
-    in_graphs: float = 0.0
-    items: float = 0.0
-    nodes: float = 0.0
-    room: int | None = None
-    aliases: tuple[str, ...] = ()
-    inner: "dict[str, Tally]" = field(default_factory=dict)
-
-    def at(self, name: str) -> "Tally":
-        if self.depth >= _LONGEST_PATH:
-            return self
-        if name not in self.inner:
-            self.inner[name] = Tally(self.depth + 1, self.nesting + (name == ITEM))
-        return self.inner[name]
-
-    def total(self, amount: str) -> float:
-        return float(getattr(self, amount) + sum(each.total(amount) for each in self.inner.values()))
-
-
-Scopes = dict[tuple[str, str], Tally]  # by file and function
 
 
 class Census:
@@ -68,9 +35,9 @@ class Census:
         self.lasting: dict[int, tuple[Lasting, int]] = {}  # by address
         self._code, self._device, self._addresses = code, device, set(known)
         self._seen: dict[int, tuple[Any, Tally]] = {}
-        self._ahead: deque[tuple[Any, Tally, float, bool]] = (
-            deque()
-        )  # with a weight, and whether a graph has it
+        self._beside: dict[int, float] = {}  # by address: what was counted beside a sampled row
+        # Each with how many it stands for, and whether a graph has it.
+        self._ahead: deque[tuple[Any, Tally, float, bool]] = deque()
 
     def set_aside(self, found: Iterable[tuple[Lasting, torch.Tensor]]) -> None:
         for role, tensor in found:
@@ -100,9 +67,8 @@ class Census:
         return self
 
     def holdings(self) -> list[Holding]:
-        variables = (each for scope in self.scopes.values() for each in scope.inner.items())
-        found = sorted((_holding(*each) for each in variables), key=lambda each: -each.bytes)
-        return [each for each in found[:_MOST_HOLDINGS] if each.bytes]
+        named = (each.holding(name) for scope in self.scopes.values() for name, each in scope.inner.items())
+        return [each for each in sorted(named, key=lambda each: -each.bytes)[:_MOST_NAMES] if each.bytes]
 
     def total(self, amount: str) -> int:
         return round(sum(scope.total(amount) for scope in self.scopes.values()))
@@ -125,7 +91,7 @@ class Census:
             ):
                 continue
             if seen := self._seen.get(id(value)):
-                if name not in seen[1].aliases and len(seen[1].aliases) < _MOST_HOLDINGS:
+                if name not in seen[1].aliases and len(seen[1].aliases) < _MOST_NAMES:
                     seen[1].aliases += (name,)
             elif not (issubclass(kind, dict) and name.endswith("_hooks") and not dict.__len__(value)):
                 self._add(value, owner.at(name), weight)
@@ -150,23 +116,38 @@ class Census:
             self._array(value, tally, weight)
         elif issubclass(kind, type | ModuleType | FunctionType):
             self._code_object(value, tally)
-        elif not str(kind.__module__).startswith(_OURS):
+        elif not objects.is_ours(kind.__module__):
             self._object(value, tally, weight)
 
     def _tensor(self, tensor: torch.Tensor, tally: Tally, weight: float, in_graph: bool) -> None:
         if self.lasting and issubclass(type(tensor), torch.nn.Parameter):
             self.set_aside(tensors.with_gradient(tensor))
-        for address, size, device in tensors.buffers_of(tensor):
-            if self._is_new(address):
-                tally.device += weight * size * (device == self._device)
-                tally.in_graphs += weight * size * (in_graph and device == self._device)
-                tally.host += weight * size * (device != self._device and device.type == "cpu")
+        self._buffers(tensors.buffers_of(tensor), tensors.shown_by(tensor), tally, weight, in_graph)
         if not in_graph:
             if node := tensors.node_of(tensor):
                 self._add(node, tally, weight, in_graph=True)
-            elif tensor.requires_grad:
-                self._add(tensor.grad, tally, weight)
+            elif tensor.requires_grad and (gradient := tensor.grad) is not None:
+                self._add(gradient, tally.at(GRADIENT) if gradient.requires_grad else tally, weight)
             self._add_named(vars(tensor).items(), tally, weight)
+
+    def _buffers(
+        self, buffers: Iterable[tensors.Buffer], shown: int, tally: Tally, weight: float, in_graph: bool
+    ) -> None:
+        """A view keeps its whole storage. But where sampled items share one, each stands for its own row."""
+        for address, size, device in buffers:
+            is_row, amount = weight > 1 and _ROWS * shown <= size, 0.0
+            if address not in self._addresses:
+                self._addresses.add(address)
+                amount = weight * size
+                if is_row:
+                    self._beside[address] = weight * (size - shown)
+            elif is_row and address in self._beside:
+                amount, self._beside[address] = weight * shown - self._beside[address], 0
+            if device == self._device:
+                tally.device += amount
+                tally.in_graphs += amount * in_graph
+            elif device is None or device.type == "cpu":
+                tally.host += amount
 
     def _node(self, node: Any, tally: Tally, weight: float) -> None:
         tally.nodes += weight
@@ -177,10 +158,18 @@ class Census:
             self._add(each, tally, weight, in_graph=True)
 
     def _array(self, array: Any, tally: Tally, weight: float) -> None:
-        if array.base is not None:
-            self._add(array.base, tally, weight)
-        elif self._is_new(array.__array_interface__["data"][0]):
-            tally.host += weight * array.nbytes
+        owner = array = np.ndarray.view(array, np.ndarray)
+        while issubclass(type(owner), np.ndarray) and owner.base is not None:
+            owner = owner.base
+        if tensors.is_tensor(owner):
+            self._buffers(tensors.buffers_of(owner), array.nbytes, tally, weight, in_graph=False)
+        elif issubclass(type(owner), np.ndarray):
+            buffer = tensors.Buffer(owner.__array_interface__["data"][0], owner.nbytes, None)
+            self._buffers([buffer], array.nbytes, tally, weight, in_graph=False)
+        else:
+            self._add(owner, tally, weight)
+        if array.dtype.kind == "O":
+            self._items(objects.contents_of(array, {}), tally, weight)
 
     def _code_object(self, value: Any, tally: Tally) -> None:
         """Only the user's: a library's would lead to all that Python has loaded."""
@@ -198,35 +187,27 @@ class Census:
         kind, attributes = type(value), objects.attributes_of(value)
         self._add_named(attributes.items(), tally, weight)
         tally.host += weight * objects.picture_bytes(value, attributes)
-        tally.room = objects.room_in(value)
-        if base := next((each for each in objects.CONTAINERS if issubclass(kind, each)), None):
-            self._items(value, base, tally, weight)
-        elif hidden := objects.hidden_in(value):
-            self._items(hidden, list, tally, weight)
+        self._items(objects.contents_of(value, attributes), tally, weight)
         if id(kind) not in self._seen:
             self._add(kind, self._scope("", "").at(kind.__name__), 1.0)
 
-    def _items(self, container: Any, base: Any, tally: Tally, weight: float) -> None:
+    def _items(self, contents: objects.Contents, tally: Tally, weight: float) -> None:
+        container, base, tally.room = contents
         if not (length := base.__len__(container)):
             return
-        inner = tally.at(ITEM)
         tally.items += weight * length
         tally.host += weight * base.__sizeof__(container)
         is_plain = base is not dict and type(next(base.__iter__(container))) in _PLAIN
         most = _FEW_ITEMS if is_plain or tally.nesting >= _DEEP else _MOST_ITEMS
+        has_names = base is dict and length <= _MOST_KEYS and not tally.nesting
         # The first few take up whatever all the items share, and only the others stand for more.
         first, rest = objects.ends_of(container, base, most)
-        for items, each_weight in (
-            (first, weight),
-            (rest, weight * (length - len(first)) / (len(rest) or 1)),
-        ):
-            for item in _flattened(items) if base is dict else items:
-                self._add(item, inner, each_weight)
-
-    def _is_new(self, address: int) -> bool:
-        is_new = address not in self._addresses
-        self._addresses.add(address)
-        return is_new
+        for items, share in ((first, 1), (rest, (length - len(first)) / (len(rest) or 1))):
+            for item in items:
+                key, value = item if base is dict else (None, item)
+                inner = tally.at(ITEM + key if has_names and type(key) is str else ITEM)
+                self._add(value, inner, weight * share)
+                self._add(key, inner, weight * share)
 
     def _is_users_class(self, kind: type) -> bool:
         module = sys.modules.get(kind.__module__)
@@ -236,15 +217,3 @@ class Census:
         """Of a module, by its globals. A notebook's has no file."""
         file = names.get("__file__")
         return bool(self._code.name_of(file)) if type(file) is str else names.get("__name__") == "__main__"
-
-
-def _flattened(pairs: Iterable[tuple[Any, Any]]) -> Iterator[Any]:
-    return (each for key, value in pairs for each in (value, key))
-
-
-def _holding(name: str, tally: Tally) -> Holding:
-    total = tally.total("device")
-    for attribute, inner in tally.inner.items():
-        if attribute.isidentifier() and inner.total("device") > _DOMINANT * total:
-            return _holding(f"{name}.{attribute}", inner)
-    return Holding(encodable(name), round(total), round(tally.total("in_graphs")))

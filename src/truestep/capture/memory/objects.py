@@ -5,18 +5,28 @@ import ctypes
 import functools
 import gc
 import inspect
+import operator
+import queue
 import sys
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import compress, islice, repeat
 from types import FrameType, FunctionType, MemberDescriptorType
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-CONTAINERS: tuple[Any, ...] = (dict, list, tuple, deque, set, frozenset)
+_MOST_SLOTS = 1_000_000  # that are looked through for the filled ones: it takes about 30 ms
+_CONTAINERS: tuple[Any, ...] = (dict, list, tuple, deque, set, frozenset)
 _CACHE = type(functools.lru_cache(lambda: None))
 _OF_A_MODULE = ("_modules", "_parameters", "_buffers")  # their entries read as its attributes
+
+
+class Contents(NamedTuple):
+    container: Any
+    base: Any  # the built-in type whose methods read it
+    room: int | None = None  # for how many more items, where it has a limit
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
@@ -49,6 +59,10 @@ def _unheld() -> int:
 _UNHELD = _unheld()
 
 
+def is_ours(module: object) -> bool:
+    return type(module) is str and module.startswith("truestep.capture")
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     kind, found = type(value), {}
     with contextlib.suppress(Exception):
@@ -56,6 +70,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
     for name, slot in _slots(kind):
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(value)
+    if issubclass(kind, queue.Queue):
+        found.pop("queue", None)  # its contents
     if issubclass(kind, torch.nn.Module):
         for table in _OF_A_MODULE:
             if issubclass(type(found.get(table)), dict):
@@ -92,19 +108,43 @@ def ends_of(container: Any, base: Any, most: int) -> tuple[list[Any], list[Any]]
     return head, list(islice(kind.__reversed__(view), most - first))
 
 
-def hidden_in(value: Any) -> list[Any]:
-    """For an object that is written in C, such as a cache, a generator or a bound method."""
+def contents_of(value: Any, attributes: dict[str, Any]) -> Contents:
+    """Its items; or what else it holds beside its `attributes`."""
     kind = type(value)
-    return [] if (kind.__dictoffset__ or _slots(kind)) and kind is not _CACHE else gc.get_referents(value)
+    if kind is np.ndarray:
+        return _filled(value.flat[:_MOST_SLOTS].tolist(), value.size)
+    if kind is list and value and value[-1] is None:
+        return _filled(value[:_MOST_SLOTS], len(value))
+    if issubclass(kind, queue.Queue):
+        own = object.__getattribute__(value, "__dict__")
+        container, base, _ = contents_of(own["queue"], {})
+        room = own["maxsize"] - base.__len__(container)
+        return Contents(container, base, room if own["maxsize"] > 0 else None)
+    if issubclass(kind, deque) and value.maxlen is not None:
+        return Contents(value, deque, value.maxlen - deque.__len__(value))
+    if base := next((each for each in _CONTAINERS if issubclass(kind, each)), None):
+        return Contents(value, base)
+    info = value.cache_info() if kind is _CACHE else None
+    return Contents(
+        _hidden_in(value, attributes), list, info and info.maxsize and info.maxsize - info.currsize
+    )
 
 
-def room_in(value: Any) -> int | None:
-    """For how many more items, where it has a limit."""
-    if issubclass(type(value), deque) and value.maxlen is not None:
-        return int(value.maxlen - deque.__len__(value))
-    if type(value) is _CACHE and (info := value.cache_info()).maxsize is not None:
-        return int(info.maxsize - info.currsize)
-    return None
+def _filled(slots: list[Any], length: int) -> Contents:
+    """Room that was made in advance holds None, or in an array of objects 0."""
+    if slots and (slots[-1] is None or (type(slots[-1]) is int and not slots[-1])):
+        filled = list(compress(slots, map(operator.is_not, slots, repeat(slots[-1]))))
+        return Contents(filled, list, length - len(filled))
+    return Contents(slots, list)
+
+
+def _hidden_in(value: Any, attributes: dict[str, Any]) -> list[Any]:
+    """By a class that is written in C, as that of a cache, a generator or a bound method is."""
+    if issubclass(kind := type(value), torch.nn.Module):
+        return []
+    own = object.__getattribute__(value, "__dict__") if attributes and kind.__dictoffset__ else None
+    known = {*map(id, (kind, own, *attributes.values()))}
+    return [each for each in gc.get_referents(value) if id(each) not in known]
 
 
 def picture_bytes(value: Any, attributes: dict[str, Any]) -> int:

@@ -17,7 +17,7 @@ _saved_names = weakref.WeakKeyDictionary[type, list[str]]()
 class Buffer(NamedTuple):
     address: int
     bytes: int
-    device: torch.device
+    device: torch.device | None  # None for an array's
 
 
 def buffers_of(tensor: torch.Tensor) -> Iterator[Buffer]:
@@ -30,6 +30,12 @@ def buffers_of(tensor: torch.Tensor) -> Iterator[Buffer]:
             storage = torch._C.TensorBase.untyped_storage(tensor)
             if size := storage.nbytes():
                 yield Buffer(storage.data_ptr(), size, tensor.device)
+
+
+def shown_by(tensor: torch.Tensor) -> int:
+    """The bytes of its own elements, which for a view are fewer than its storage's."""
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return torch._C.TensorBase.numel(tensor) * torch._C.TensorBase.element_size(tensor) if is_plain else 0
 
 
 def is_tensor(value: object) -> bool:

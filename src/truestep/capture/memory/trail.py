@@ -1,10 +1,12 @@
 """Following one loop's memory: readings ever further apart, and a census where they show growth."""
 
 from collections.abc import Callable
+from operator import sub
 from time import perf_counter_ns
 
-from truestep.capture.memory.census import Census, Scopes
+from truestep.capture.memory.census import Census
 from truestep.capture.memory.keepers import keepers_between
+from truestep.capture.memory.tally import Scopes
 from truestep.capture.memory.usage import heap_in_use, host_free, resident
 from truestep.trace.saved.memory import CensusRecord, MemoryLog, MemoryReading
 
@@ -13,17 +15,20 @@ _SPACING, _WIDEST = 24, 6
 _READING_COST = 400  # between those, one waits for so many times as long as the last took
 _WARM_UP = 2  # steps, in which libraries and optimizers set themselves up
 _GROWTH = 500_000  # bytes, that call for a census. It takes four times as many after each that found nothing.
-_FEWEST_STEPS, _CENSUS_SPACING = 3, 1.4  # between censuses, and the factor by which the loop must have grown
-_FIRST_CENSUSES, _CENSUS_COST = 3, 100  # after so many, one waits for so many times as long as the last
+_FEWEST_STEPS, _CENSUS_SPACING = 3, 0.4  # between censuses; and at least this part of the growth's steps
+_FIRST_CENSUSES = 3  # the fewest that show a trend: any change of that size calls for the second and third
+_FREE_TIME, _CENSUS_COST = 30_000_000, 100  # later ones may take this long, and then one part in so many
 
 
 class Trail:
     def __init__(self, log: MemoryLog) -> None:
         self.log = log
-        self._next_reading = self._next_census = 0  # moments
+        self._next_reading = 0
+        self._next_census = perf_counter_ns() - _CENSUS_COST * _FREE_TIME
         self._grown = [0, 0, 0]  # by each of a reading's measures, since the warm-up
-        self._at_census = [0, 0, 0]
+        self._at_census = self._highest = [0, 0, 0]  # at the last census, and the most at any
         self._needed = _GROWTH
+        self._onset = 0  # the step of the first census, or of one that found keepers after none were found
         self._scopes: Scopes = {}
 
     @property
@@ -55,11 +60,13 @@ class Trail:
 
     def wants_census(self) -> bool:
         step, censuses = self.log.readings[-1].step, self.log.censuses
-        if censuses and step < max(censuses[-1].step + _FEWEST_STEPS, censuses[-1].step * _CENSUS_SPACING):
+        last = censuses[-1].step if censuses else -_FEWEST_STEPS
+        if step - last < max(_FEWEST_STEPS, _CENSUS_SPACING * (last - self._onset)):
             return False
-        if len(censuses) >= _FIRST_CENSUSES and perf_counter_ns() < self._next_census:
-            return False
-        return any(now - then >= self._needed for now, then in zip(self._grown, self._at_census, strict=True))
+        if 0 < len(censuses) < _FIRST_CENSUSES:
+            return max(map(abs, map(sub, self._grown, self._at_census))) >= self._needed
+        has_grown = max(map(sub, self._grown, self._highest)) >= self._needed
+        return has_grown and perf_counter_ns() >= self._next_census
 
     def count(self, take: Callable[[], Census]) -> None:
         began, log = perf_counter_ns(), self.log
@@ -68,9 +75,13 @@ class Trail:
         if log.censuses:
             record.keepers = keepers_between(self._scopes, census.scopes, last.step - log.censuses[-1].step)
             self._needed = _GROWTH if record.keepers else 4 * self._needed
+        if not log.censuses or (record.keepers and log.censuses[1:] and not log.censuses[-1].keepers):
+            self._onset = last.step
         log.censuses.append(record)
         log.host_free = host_free()
-        self._scopes, self._at_census = census.scopes, list(map(max, self._grown, self._at_census))
+        self._scopes, self._at_census = census.scopes, list(self._grown)
+        self._highest = list(map(max, self._grown, self._highest))
         del census
         self.read(last.step, last.allocated, joined=True, quiet=False)
-        self._next_census = began + _CENSUS_COST * (perf_counter_ns() - began)
+        earliest = max(self._next_census, began - _CENSUS_COST * _FREE_TIME)
+        self._next_census = earliest + _CENSUS_COST * (perf_counter_ns() - began)

@@ -9,6 +9,7 @@ import torch
 
 from truestep.capture.facts.batches import batch_in, call_from
 from truestep.capture.memory.census import Census
+from truestep.capture.memory.objects import is_ours, variables_of
 from truestep.capture.memory.trail import Trail
 from truestep.capture.memory.usage import GpuUsage, device_at, gpu_capacity, gpu_usage, heap_in_use, host_free
 from truestep.capture.stacks.module_names import is_loss
@@ -81,10 +82,17 @@ class MemoryWatch:
         self._note_room(trail.log)
         began, is_counted = perf_counter_ns(), trail.wants_census()
         if is_counted:
-            frames = self._places.user_frames(sys._getframe())
-            trail.count(lambda: Census(self._places.code, device_at(self._device.index)).take(frames))
+            trail.count(self._census)
         loop.next_reading = trail.next_step
         return (perf_counter_ns() - began) * is_counted
+
+    def _census(self) -> Census:
+        """A trainer may be all that holds the model, so what the script has handed over is followed too."""
+        frames, callee = self._places.user_frames(sys._getframe()), sys._getframe()
+        while frames and callee.f_back and callee.f_back is not frames[0]:
+            callee = callee.f_back
+        handed = variables_of(callee) if frames and not is_ours(callee.f_globals.get("__name__")) else {}
+        return Census(self._places.code, device_at(self._device.index)).take(frames, handed)
 
     def _trail(self, loop: LiveLoop) -> Trail:
         if loop not in self._trails:

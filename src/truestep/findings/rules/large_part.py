@@ -10,8 +10,8 @@ from truestep.analysis.replay.replay import Change
 from truestep.analysis.stacks import short_module
 from truestep.analysis.sums import grouped, largest, ranked, summed
 from truestep.analysis.views.large_parts import (
-    TimeHolder,
     LargePart,
+    TimeHolder,
     finest,
     operator_of,
     total_of,

@@ -15,6 +15,7 @@ Lasting = Literal["parameters", "gradients", "optimizer"]
 Phase = Literal["forward", "backward", "optimizer", "elsewhere"]
 
 ITEM = "[]"  # in a path, in place of an index or a key
+GRADIENT = "grad"  # in a path, for one that has a graph of its own
 
 
 class MemoryReading(Struct, array_like=True, gc=False):
@@ -34,6 +35,7 @@ class Keeper(Struct, kw_only=True):
     file: str
     function: str  # whose variable it is; empty for a global
     path: tuple[str, ...]  # that variable, and the attributes and items that lead on from it
+    key: str = ""  # for which the last ITEM stands, in a small dictionary
     aliases: tuple[str, ...] = ()  # other variables and attributes that stand for it
     owner: str = ""  # the class of what has the last attribute
     type: str = ""
@@ -44,6 +46,14 @@ class Keeper(Struct, kw_only=True):
     nodes: Difference = 0  # of autograd's graphs
     size: Bytes = 0  # all that it now holds
     room: Bytes | None = None  # for further items, if it has a limit of its own
+
+    @property
+    def kin(self) -> tuple[str, ...]:
+        """The same for an attribute of all the objects of a class, and for all the entries of a container."""
+        named = [at for at, each in enumerate(self.path) if each != ITEM]
+        if named[1:]:
+            return self.owner, *self.path[named[-1] :]
+        return self.file, self.function, *self.path
 
 
 class CensusRecord(Struct, kw_only=True):
