@@ -23,6 +23,7 @@ _SMALL = 1000  # bytes: a variable that holds a shorter text or a number is not 
 _MOST_NAMES = 6  # of holdings, and of one thing: a report shows no more
 _ROWS = 4  # a view that covers no more than one part in so many may be one of its storage's rows
 _PLAIN = {int, float, bool, complex, str, bytes, bytearray, type(None)}
+_OURS = "truestep.capture"
 
 
 class Census:
@@ -116,7 +117,7 @@ class Census:
             self._array(value, tally, weight)
         elif issubclass(kind, type | ModuleType | FunctionType):
             self._code_object(value, tally)
-        elif not objects.is_ours(kind.__module__):
+        elif not str(kind.__module__).startswith(_OURS):
             self._object(value, tally, weight)
 
     def _tensor(self, tensor: torch.Tensor, tally: Tally, weight: float, in_graph: bool) -> None:
@@ -158,7 +159,8 @@ class Census:
             self._add(each, tally, weight, in_graph=True)
 
     def _array(self, array: Any, tally: Tally, weight: float) -> None:
-        owner = array = np.ndarray.view(array, np.ndarray)
+        array = np.ndarray.view(array, np.ndarray)
+        owner: Any = array
         while issubclass(type(owner), np.ndarray) and owner.base is not None:
             owner = owner.base
         if tensors.is_tensor(owner):

@@ -59,10 +59,6 @@ def _unheld() -> int:
 _UNHELD = _unheld()
 
 
-def is_ours(module: object) -> bool:
-    return type(module) is str and module.startswith("truestep.capture")
-
-
 def attributes_of(value: Any) -> dict[str, Any]:
     kind, found = type(value), {}
     with contextlib.suppress(Exception):

@@ -64,7 +64,7 @@ class Trail:
         if step - last < max(_FEWEST_STEPS, _CENSUS_SPACING * (last - self._onset)):
             return False
         if 0 < len(censuses) < _FIRST_CENSUSES:
-            return max(map(abs, map(sub, self._grown, self._at_census))) >= self._needed
+            return any(abs(each) >= self._needed for each in map(sub, self._grown, self._at_census))
         has_grown = max(map(sub, self._grown, self._highest)) >= self._needed
         return has_grown and perf_counter_ns() >= self._next_census
 

@@ -9,7 +9,7 @@ import torch
 
 from truestep.capture.facts.batches import batch_in, call_from
 from truestep.capture.memory.census import Census
-from truestep.capture.memory.objects import is_ours, variables_of
+from truestep.capture.memory.objects import variables_of
 from truestep.capture.memory.trail import Trail
 from truestep.capture.memory.usage import GpuUsage, device_at, gpu_capacity, gpu_usage, heap_in_use, host_free
 from truestep.capture.stacks.module_names import is_loss
@@ -87,11 +87,11 @@ class MemoryWatch:
         return (perf_counter_ns() - began) * is_counted
 
     def _census(self) -> Census:
-        """A trainer may be all that holds the model, so what the script has handed over is followed too."""
+        """Also from the call that the script is in: only a trainer or an iterator may hold its objects."""
         frames, callee = self._places.user_frames(sys._getframe()), sys._getframe()
         while frames and callee.f_back and callee.f_back is not frames[0]:
             callee = callee.f_back
-        handed = variables_of(callee) if frames and not is_ours(callee.f_globals.get("__name__")) else {}
+        handed = variables_of(callee) if frames else {}
         return Census(self._places.code, device_at(self._device.index)).take(frames, handed)
 
     def _trail(self, loop: LiveLoop) -> Trail:
