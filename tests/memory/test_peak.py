@@ -8,6 +8,7 @@ import torch
 import truestep
 from tests.memory.programs import ADAM, SGD, plain_peak, preamble, training
 from tests.running import record
+from truestep.analysis.memory.scaling import Scaling
 from truestep.report.as_json import to_dict
 from truestep.report.terminal import render_text
 
@@ -202,3 +203,10 @@ def test_an_optimizer_that_is_older_than_the_recording_has_its_part():
             optimizer.step()
     parts = recorded.report.to_dict()["loops"][0]["memory"]["parts"]
     assert parts["optimizer"] == pytest.approx(2 * megabytes(model.parameters()), rel=0.01)
+
+
+def test_on_the_cpu_blocks_that_would_lie_on_the_heap_leave_room_for_gaps(tmp_path):
+    use = record(tmp_path, training(64, SGD, steps=8), preamble(SMALL, "cpu")).report.loops[0].memory
+    scaling = Scaling(use.step, 64, 0, 0)
+    small, large = (scaling.largest(room, on_gpu=False) / scaling.filling(room) for room in (1e8, 1e11))
+    assert small < 0.5 and large == pytest.approx(0.7, rel=0.02)

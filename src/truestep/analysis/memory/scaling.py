@@ -16,7 +16,10 @@ _MOST = 2**31  # samples: more than a dimension may have in most kernels
 # script's start is not known exactly. So the answer stays a little below the first that fails.
 _TRIED, _MARGIN = (0.1, 0.2, 0.3, 0.4, *(percent / 100 for percent in range(50, 90, 3))), 0.94
 _SPARE = 21e6  # bytes: one of the segments that middling blocks share, which fall otherwise in each run
-_ON_HOST = 0.7  # of its memory: loaders and C's allocator need the rest
+_ON_HOST = 0.7  # of its memory: loaders and libraries need the rest
+# glibc maps a block of this many bytes by itself. Between smaller ones it was seen to leave up to 0.7 of
+# their size unused, of which the rest above covers a part.
+_MAPPED, _HEAP_GAPS = 32 << 20, 0.5
 _MOST_REQUESTS = 20_000  # for one try, which then takes about 20 ms: the first steps tell most
 # Summing many rows, as for a bias's gradient, takes scratch space on a GPU: twice the input up to this many
 # bytes on the largest cards, and beyond that an eighth of it. A small batch shows none of that.
@@ -42,8 +45,11 @@ class Scaling:
 
     def largest(self, capacity: float, on_gpu: bool) -> int | None:
         """None if nothing grows. Never less than the batch that has run."""
-        if (ideal := self.filling(capacity * (1 if on_gpu else _ON_HOST))) is None or not on_gpu:
-            return None if ideal is None else max(_rounded(ideal), self._batch)
+        if (ideal := self.filling(capacity * (1 if on_gpu else _ON_HOST))) is None:
+            return None
+        if not on_gpu:
+            room = capacity * _ON_HOST / (1 + _HEAP_GAPS * self._on_heap(ideal))
+            return max(_rounded(self.filling(room) or 0), self._batch)
         requests, passed = list(self._requests()), 0
         for size in dict.fromkeys(int(ideal * share) for share in _TRIED):
             scaled = (
@@ -66,6 +72,12 @@ class Scaling:
                     return 0
                 times = min(times, 2 * left / (linear + sqrt(linear**2 + 4 * square * left)))
         return size if (size := int(times * self._batch)) < _MOST else None
+
+    def _on_heap(self, size: int) -> float:
+        """The share of what grows that would lie in blocks of C's heap, with a batch of that size."""
+        changes = (each for each in self._blocks.memory.changes if each.bytes > 0)
+        sizes = [each.bytes * size / self._batch for each in changes if self._powers[each.block]]
+        return sum(each for each in sizes if each < _MAPPED) / (sum(sizes) or 1)
 
     def _asked(self, change: MemoryChange) -> int:
         spare = self._spare.get(change.block, 0)
