@@ -49,6 +49,11 @@ def test_slots_that_were_made_in_advance_are_a_limit(slots):
     assert (keeper.items, keeper.room, keeper.device) == (4, 5000 - 604, 4000)
 
 
+def test_empty_slots_count_towards_the_work_that_a_census_may_do(tmp_path):
+    held = {f"slots{number}": [None] * 500_000 for number in range(10)}
+    assert not Census(UserCode(str(tmp_path)), CPU).take((), held).is_whole
+
+
 def test_a_queues_size_is_a_limit():
     waiting = queue.Queue(50)
     (keeper,) = grown({"waiting": waiting}, lambda _: waiting.put(megabyte()))
@@ -180,6 +185,17 @@ def test_a_leak_that_starts_late_has_its_own_rate():
 
 def test_a_leak_is_seen_beneath_batches_of_many_sizes():
     assert rates(lambda step: step + step * 37 % 101, (5, 8, 12), lambda step: step) == [(1, False)]
+
+
+def test_a_leak_is_told_from_what_is_let_go_beside_it():
+    log = MemoryLog(device="cuda:0")
+    log.readings = [MemoryReading(at, (at + 3 * (at % 60)) * MB, 0, 0, True, True) for at in range(1, 101)]
+    keepers = [
+        Keeper(file="", function="", path=(name,), device=4 * rate * MB, items=4, size=12 * rate * MB)
+        for name, rate in (("leak", 1), ("gathered", 3))
+    ]
+    log.censuses = [CensusRecord(step=step, keepers=keepers) for step in (4, 8, 12)]
+    assert [(each.rate / MB, each.is_released) for each in growth_in(log)] == [(1, False), (3, True)]
 
 
 def test_a_release_during_a_window_is_seen():

@@ -11,6 +11,7 @@ from truestep.trace.saved.memory import Keeper, MemoryLog
 
 _LEAST_RATE = 2000  # bytes a step on the host: truestep's own record of a step takes about half of that
 _ALIKE, _SAME = 1.5, 1.05  # factors between a keeper's rates: they show a trend, and they give its rate
+_LEFT = 0.45  # of what a keeper would hold: if so much is left after a fall, it was another that let go
 _ROUGH = 4  # the factor by which a few censuses may be off, where batches or steps differ
 _EXPLAINED = 0.5  # of a steady growth: if keepers account for less, the rest has no known keeper
 
@@ -53,6 +54,10 @@ class _Stretch:
         return self.change / (self.end - self.start)
 
     @property
+    def is_piling(self) -> bool:
+        return self.keeper.items > 0 or self.keeper.nodes > 0
+
+    @property
     def is_smooth(self) -> bool:
         """Whether each step adds to it."""
         return self.keeper.items >= self.end - self.start or self.keeper.nodes > 0
@@ -74,9 +79,8 @@ def growth_in(log: MemoryLog, in_workers: bool = False) -> Iterator[Growth]:
 
 def _on(log: MemoryLog, measures: Sequence[Measure], on_gpu: bool) -> list[Growth]:
     measure, steps = measures[0], log.readings[-1].step
-    kept = [
-        (each, own) for own in _stretches(log, on_gpu) if (each := _of_keeper(own, log, measures, on_gpu))
-    ]
+    keepers = list(_stretches(log, on_gpu))
+    kept = [(each, own) for own in keepers if (each := _of_keeper(own, keepers, log, measures, on_gpu))]
     is_exact = on_gpu or any(each.heap for each in log.readings)
     if steady := measure.steady_rate * is_exact:  # then what one keeper lets go of passes to another
         kept = [pair for pair in kept if not pair[0].is_released] or kept
@@ -114,7 +118,11 @@ def _stretches(log: MemoryLog, on_gpu: bool) -> Iterable[Sequence[_Stretch]]:
 
 
 def _of_keeper(
-    stretches: Sequence[_Stretch], log: MemoryLog, measures: Sequence[Measure], on_gpu: bool
+    stretches: Sequence[_Stretch],
+    keepers: Sequence[Sequence[_Stretch]],
+    log: MemoryLog,
+    measures: Sequence[Measure],
+    on_gpu: bool,
 ) -> Growth | None:
     if not (rising := [each for each in stretches if each.change > 0]):
         return None
@@ -123,8 +131,11 @@ def _of_keeper(
     rate = median(each.rate for each in rising) if has_fallen else _rate_of(rising, log)
     if not _is_a_trend(rising, has_fallen, rate, measures):
         return None
-    if has_fallen or (measure.gives_back(size / 2) and not measure.wanders(rate)):
-        rate = max(rate, measure.rate_within_epochs if measure else 0)
+    others = sum(max(own[-1].rate, 0) for own in keepers if own is not stretches and own[-1].is_piling)
+    falls = measure.gives_back(size / 2) and not measure.wanders(rate)
+    is_left = falls and others >= _LEAST_RATE and _LEFT < measure.lasting_rate / rate < _ALIKE
+    if has_fallen or (falls and not is_left):
+        rate = max(rate, measure.rate_within_epochs - others if measure else 0)
         return Growth(rate, on_gpu, max(size, max(measure.levels) - min(measure.levels)), last.keeper, True)
     is_current = last.end == log.censuses[-1].step or not log.censuses[-1].is_whole or not last.is_smooth
     goes_on = any(each.goes_on(rate, last.end, last.is_smooth) for each in measures)
@@ -139,7 +150,7 @@ def _is_a_trend(
 ) -> bool:
     """What holds a batch is larger one time and smaller the next, and what is made once grows once."""
     measure, first = measures[0], rising[0]
-    is_piling = any(each.keeper.items > 0 or each.keeper.nodes > 0 for each in rising)
+    is_piling = any(each.is_piling for each in rising)
     if measure.wanders(rate):
         return not has_fallen and (_is_regular(rising, _ALIKE) or (is_piling and measure.steady_rate > 0))
     if rising[1:]:

@@ -106,6 +106,12 @@ class Measure:
         fall = max(top - level for top, level in zip(accumulate(self.levels, max), self.levels, strict=True))
         return bool(self) and fall > max(amount, 2 * _CLEAR * self._noise)
 
+    @property
+    def lasting_rate(self) -> float:
+        """Of what was left after its deepest fall."""
+        at = min(range(len(self._rises)), key=self._rises.__getitem__) + 1
+        return self.levels[at] / sum(self._steps[:at])
+
     def wanders(self, amount: float) -> bool:
         """Whether it often falls by so much within an epoch, as it does with batches of many sizes."""
         own = [rise for rise, joined in zip(self._rises, self._joined, strict=True) if joined]

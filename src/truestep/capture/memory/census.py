@@ -18,6 +18,7 @@ from truestep.trace.saved.memory import GRADIENT, ITEM, Holding, Lasting
 _MOST_OBJECTS = 40_000  # about a tenth of a second. What lies nearest to the variables is seen first.
 # Items that stand for all of a container: as a rule, and where they are plain numbers or lie deep in others.
 _MOST_ITEMS, _FEW_ITEMS, _DEEP = 512, 24, 2
+_SLOTS_PER_OBJECT = 100  # looking through so many takes as long as a visit
 _MOST_KEYS = 16  # a dictionary with so few texts for keys is a record, whose entries are told apart
 _SMALL = 1000  # bytes: a variable that holds a shorter text or a number is not worth a tally
 _MOST_NAMES = 6  # of holdings, and of one thing: a report shows no more
@@ -36,6 +37,7 @@ class Census:
         self.lasting: dict[int, tuple[Lasting, int]] = {}  # by address
         self._code, self._device, self._addresses = code, device, set(known)
         self._seen: dict[int, tuple[Any, Tally]] = {}
+        self._work = 0  # in objects visited
         self._beside: dict[int, float] = {}  # by address: what was counted beside a sampled row
         # Each with how many it stands for, and whether a graph has it.
         self._ahead: deque[tuple[Any, Tally, float, bool]] = deque()
@@ -57,9 +59,8 @@ class Census:
             self._code_object(main, Tally())
         self._add_named((others or {}).items(), self._scope("", ""), 1.0)
         with torch._C.DisableTorchFunction():
-            for _ in range(_MOST_OBJECTS):
-                if not self._ahead:
-                    break
+            while self._ahead and self._work < _MOST_OBJECTS:
+                self._work += 1
                 with contextlib.suppress(Exception):  # it may be anything, and another thread may change it
                     self._visit(*self._ahead.popleft())
         self.is_whole = not self._ahead
@@ -194,7 +195,8 @@ class Census:
             self._add(kind, self._scope("", "").at(kind.__name__), 1.0)
 
     def _items(self, contents: objects.Contents, tally: Tally, weight: float) -> None:
-        container, base, tally.room = contents
+        container, base, tally.room, slots = contents
+        self._work += slots // _SLOTS_PER_OBJECT
         if not (length := base.__len__(container)):
             return
         tally.items += weight * length

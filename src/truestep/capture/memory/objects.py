@@ -27,6 +27,7 @@ class Contents(NamedTuple):
     container: Any
     base: Any  # the built-in type whose methods read it
     room: int | None = None  # for how many more items, where it has a limit
+    slots: int = 0  # that were looked through
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
@@ -113,7 +114,7 @@ def contents_of(value: Any, attributes: dict[str, Any]) -> Contents:
         return _filled(value[:_MOST_SLOTS], len(value))
     if issubclass(kind, queue.Queue):
         own = object.__getattribute__(value, "__dict__")
-        container, base, _ = contents_of(own["queue"], {})
+        container, base, *_ = contents_of(own["queue"], {})
         room = own["maxsize"] - base.__len__(container)
         return Contents(container, base, room if own["maxsize"] > 0 else None)
     if issubclass(kind, deque) and value.maxlen is not None:
@@ -130,8 +131,8 @@ def _filled(slots: list[Any], length: int) -> Contents:
     """Room that was made in advance holds None, or in an array of objects 0."""
     if slots and (slots[-1] is None or (type(slots[-1]) is int and not slots[-1])):
         filled = list(compress(slots, map(operator.is_not, slots, repeat(slots[-1]))))
-        return Contents(filled, list, length - len(filled))
-    return Contents(slots, list)
+        return Contents(filled, list, length - len(filled), len(slots))
+    return Contents(slots, list, None, len(slots))
 
 
 def _hidden_in(value: Any, attributes: dict[str, Any]) -> list[Any]:
