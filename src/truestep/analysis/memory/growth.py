@@ -131,11 +131,11 @@ def _of_keeper(
     rate = median(each.rate for each in rising) if has_fallen else _rate_of(rising, log)
     if not _is_a_trend(rising, has_fallen, rate, measures):
         return None
-    others = sum(max(own[-1].rate, 0) for own in keepers if own is not stretches and own[-1].is_piling)
+    others = [own[-1].rate for own in keepers if own is not stretches and own[-1].is_piling]
+    others = [each for each in others if each >= _LEAST_RATE]
     falls = measure.gives_back(size / 2) and not measure.wanders(rate)
-    is_left = falls and others >= _LEAST_RATE and _LEFT < measure.lasting_rate / rate < _ALIKE
-    if has_fallen or (falls and not is_left):
-        rate = max(rate, measure.rate_within_epochs - others if measure else 0)
+    if has_fallen or (falls and not _is_left(rate, others, measure.lasting_rate)):
+        rate = max(rate, measure.rate_within_epochs - sum(others) if measure else 0)
         return Growth(rate, on_gpu, max(size, max(measure.levels) - min(measure.levels)), last.keeper, True)
     is_current = last.end == log.censuses[-1].step or not log.censuses[-1].is_whole or not last.is_smooth
     goes_on = any(each.goes_on(rate, last.end, last.is_smooth) for each in measures)
@@ -143,6 +143,12 @@ def _of_keeper(
         return None
     size += rate * (log.readings[-1].step - last.end)
     return Growth(rate, on_gpu, size, last.keeper, within_epochs=measure.rises_within_epochs)
+
+
+def _is_left(rate: float, others: Sequence[float], lasting: float) -> bool:
+    """Whether what outlasts a fall is this keeper's, so that it was another that let go."""
+    is_nearest = all(abs(rate - lasting) <= abs(each - lasting) for each in others)
+    return bool(others) and is_nearest and _LEFT < lasting / rate < _ALIKE
 
 
 def _is_a_trend(
