@@ -37,7 +37,9 @@ def check(model, optimizer, gigabytes, folder):
     verdict = "TOO LARGE" if not runs else "TOO SMALL" if larger_runs else "ok"
     verdict = "OFF" if abs(error) > MOST_PEAK_ERROR or rise > MOST_RISE else verdict
     name = optimizer.partition("(")[0].rpartition(".")[2]
-    print(f"{model:<13}{name:<6}{gigabytes:>4g}{error:>9.2%}{rise:>9.2%}{memory.largest_batch:>11,}  {verdict}")
+    print(
+        f"{model:<13}{name:<6}{gigabytes:>4g}{error:>9.2%}{rise:>9.2%}{memory.largest_batch:>11,}  {verdict}"
+    )
     return verdict
 
 

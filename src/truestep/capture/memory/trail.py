@@ -12,7 +12,7 @@ from truestep.trace.saved.memory import CensusRecord, MemoryLog, MemoryReading
 
 # Readings lie at least and at most these parts of the steps so far apart: 60 to 300 for a million steps.
 _SPACING, _WIDEST = 24, 6
-_READING_COST = 400  # between those, one waits for so many times as long as the last took
+_READING_COST = 1000  # between those, one waits for so many times as long as the last took
 _WARM_UP = 2  # steps, in which libraries and optimizers set themselves up
 _GROWTH = 500_000  # bytes, that call for a census. It takes four times as many after each that found nothing.
 _FEWEST_STEPS, _CENSUS_SPACING = 3, 0.4  # between censuses; and at least this part of the growth's steps
@@ -32,21 +32,25 @@ class Trail:
         self._scopes: Scopes = {}
 
     @property
-    def next_step(self) -> int | None:
-        """That of the next reading, while something is seen to grow. Where that ends must not be missed."""
-        if not self.log.censuses:
-            return None
-        census, step = self.log.censuses[-1], self.log.readings[-1].step
-        awaits_second = len(self.log.censuses) == 1 and step < 2 * census.step + _FEWEST_STEPS
-        return step + step // _SPACING + 1 if census.keepers or awaits_second else None
+    def soonest(self) -> int:
+        """The first step at which a reading may be due."""
+        last = self.log.readings[-1].step if self.log.readings else 0
+        return last + last // _SPACING + 1
+
+    @property
+    def is_growing(self) -> bool:
+        """Or may be. Then no reading is put off, since where that ends must not be missed."""
+        if not (censuses := self.log.censuses):
+            return False
+        awaits_second = (
+            len(censuses) == 1 and self.log.readings[-1].step < 2 * censuses[0].step + _FEWEST_STEPS
+        )
+        return bool(censuses[-1].keepers) or awaits_second
 
     def is_due(self, step: int) -> bool:
         last = self.log.readings[-1].step if self.log.readings else 0
-        if step <= last + last // _SPACING:
-            return False
-        return (
-            step > last + last // _WIDEST or bool(self.next_step) or perf_counter_ns() >= self._next_reading
-        )
+        is_late = step > last + last // _WIDEST or perf_counter_ns() >= self._next_reading
+        return step >= self.soonest and (is_late or self.is_growing)
 
     def read(self, step: int, allocated: int, joined: bool, quiet: bool) -> None:
         began, readings = perf_counter_ns(), self.log.readings

@@ -68,10 +68,13 @@ class MemoryWatch:
 
     def step_ended(self, epoch: Epoch) -> int:
         """Returns the time that a census has taken."""
-        loop, windows = epoch.loop, self._windows
-        self.step_began = graph_nodes()
-        steps = loop.steps + sum(each.count for each in epoch.held)
-        if not (self.is_on and _is_known(epoch) and (trail := self._trail(loop)).is_due(steps)):
+        loop, self.step_began = epoch.loop, graph_nodes()
+        if loop.steps < loop.next_reading and not epoch.held:
+            return 0
+        steps, windows = loop.steps + sum(each.count for each in epoch.held), self._windows
+        if not (self.is_on and _is_known(epoch)):
+            return 0
+        if not (trail := self._trail(loop)).is_due(steps):
             return 0
         changes, opened = self._then.get(loop, (-1, None))
         self._then[loop] = self._changes, None if windows.owner else windows.opened
@@ -83,7 +86,7 @@ class MemoryWatch:
         began, is_counted = perf_counter_ns(), trail.wants_census()
         if is_counted:
             trail.count(self._census)
-        loop.next_reading = trail.next_step
+        loop.next_reading, loop.is_growing = trail.soonest, trail.is_growing
         return (perf_counter_ns() - began) * is_counted
 
     def _census(self) -> Census:

@@ -55,7 +55,7 @@ class FastPath:
         # Shorter at first, so that a short run has enough rows.
         stretch = min(max(loop.host_time // 8, _STRETCH // 2), _STRETCH)
         ends = [loop.next_window - loop.steps, stretch // max(usual, 1)]
-        if loop.next_reading:
+        if loop.is_growing:
             ends.append(loop.next_reading - loop.steps)
         if most_steps:  # the last two take the slow path, where limits are checked
             ends.append(most_steps - loop.steps - loop.other_steps - 2)

@@ -37,7 +37,8 @@ class LiveLoop:
         self.last_update = 0
         self.next_window = 0
         self.next_spot_check = 0
-        self.next_reading: int | None = None  # of memory, while that grows
+        self.next_reading = 0  # of memory: the soonest
+        self.is_growing = False  # its memory, so that no stretch may pass a reading
         self.window_cost = 0
         self.overflows = 0  # windows that were full before a step had ended
         self.keeps_memory = False  # so much that the heap says nothing of a window's size
