@@ -161,7 +161,8 @@ def test_an_error_that_cuda_tells_us_of_reaches_the_program(tmp_path, monkeypatc
             caught = epoch, str(error)
         """
     run = record(tmp_path, body, ON_CUDA)
-    assert run.variables["caught"] == (int(then == "break"), "NCCL error: remote process exited")
+    epoch, message = run.variables["caught"]  # a sample may raise it before the next epoch has begun
+    assert epoch <= (then == "break") and message == "NCCL error: remote process exited"
     assert sum(run.counts().values()) >= 15
     assert any("error on the GPU: NCCL error" in warning for warning in run.report.warnings)
 

@@ -263,8 +263,9 @@ def test_what_each_epoch_keeps_is_found_between_them(tmp_path):
     assert found["where"] == recorded.script.where("keeps") and "between epochs" in found["why"]
 
 
-def test_a_buffer_whose_limit_will_not_fit_is_named(tmp_path):
-    (found,) = run(tmp_path, HEALTHY["deque that is filling"].replace("500", "10**9"))[2]
+@pytest.mark.parametrize("limit", ["10**9", "2**63 - 1"])
+def test_a_buffer_whose_limit_will_not_fit_is_named(tmp_path, limit):
+    (found,) = run(tmp_path, HEALTHY["deque that is filling"].replace("500", limit))[2]
     assert "more items, which will not fit" in found["why"]
 
 

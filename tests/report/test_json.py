@@ -27,7 +27,7 @@ def test_it_has_the_promised_fields_and_no_others():
         *("where", "steps", "warmup_steps", "startup_ms", "step_ms", "device_busy", "verdict", "share"),
         *("sites", "kind", "fetch_ms", "window_slowdown", "input"),
         *("role", "seconds", "samples_per_s", "tokens_per_s", "modules", "outside_modules"),
-        *("flops", "bytes", "of_peak", "of_bandwidth", "peak"),
+        *("flops", "bytes", "of_peak", "of_bandwidth", "peak", "memory"),
     }
     assert list(loop["share"]) == ["input", "transfer", "host", "compute", "communication", "unknown"]
     assert set(waiting) == {

@@ -28,6 +28,7 @@ _LARGE_HOLDING = 0.1  # of the memory
 _AUTOCAST_LEAVES = 0.65  # of the activations: norms, softmax and losses stay in float32
 _UNKNOWN_BATCH = 32  # the most parts into which a batch of unknown size is taken to split
 _FOR_GAPS = 0.96  # of the memory is counted on for a smaller batch: with a tiny one, little else is to spare
+_MOST_DIVISORS = 10_000  # that are tried: a mistaken shape can be of any size
 _FUSIBLE = ("Adam", "AdamW", "SGD")
 _WASTE = ("release", "no-grad")  # it may go on growing, so the first remedy always ends it
 _OTHER_NUMBERS = ("mixed-precision", "smaller-optimizer", "half-weights")  # they change how a model learns
@@ -171,7 +172,7 @@ def _halved(need: Need) -> Need:
 
 def _smaller_sizes(batch: int) -> list[int]:
     """From the largest down: those that divide it, unless hardly any does."""
-    small = [size for size in range(1, math.isqrt(batch) + 1) if batch % size == 0]
+    small = [size for size in range(1, min(math.isqrt(batch), _MOST_DIVISORS) + 1) if batch % size == 0]
     even = {*small, *(batch // size for size in small)} - {batch}
     halved = {batch >> times for times in range(1, batch.bit_length())}
     return sorted(even if 2 * len(even) > len(halved) else halved, reverse=True)

@@ -10,6 +10,7 @@ from truestep.trace.saved.memory import ITEM, Keeper
 
 _MOST_KEEPERS = 8  # in a census: a program seldom has two
 _LEAST_CHANGE = 500  # bytes a step: a list of a few numbers for each step is under it
+_MOST_ROOM = 2**60  # what a saved run can hold: a limit may be `sys.maxsize`, or infinite
 _NOTHING = Tally()
 _AMOUNTS = ("device", "host", "nodes")
 
@@ -32,7 +33,8 @@ def _together(keepers: list[Keeper]) -> Keeper:
     """Under the name of the one that has changed most."""
     first = max(keepers, key=_change)
     sums = {name: sum(getattr(each, name) for each in keepers) for name in (*_AMOUNTS, "items", "size")}
-    return replace(first, **sums, room=first.room and sum(each.room or 0 for each in keepers))
+    room = sum(each.room or 0 for each in keepers)
+    return replace(first, **sums, room=first.room and int(min(max(room, 0), _MOST_ROOM)))
 
 
 def _within(old: Tally, new: Tally, outer: Keeper) -> Iterator[Keeper]:

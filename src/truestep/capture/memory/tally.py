@@ -43,7 +43,7 @@ class Tally:
         for attribute, inner in self.inner.items():
             if attribute.isidentifier() and inner.total("device") > _DOMINANT * total:
                 return inner.holding(f"{name}.{attribute}")
-        return Holding(encodable(name), round(total), round(self.total("in_graphs")))
+        return Holding(encodable(name), max(round(total), 0), max(round(self.total("in_graphs")), 0))
 
 
 Scopes = dict[tuple[str, str], Tally]  # by file and function

@@ -149,7 +149,7 @@ class Shortage(Struct, kw_only=True):
     largest: Bytes = 0  # of those
     before_backward: Bytes = 0  # all that was in use as the first backward pass began; 0 if none was seen
     holdings: list[Holding] = []
-    batch: Annotated[int, Meta(ge=0, lt=2**44)] = 0  # 0 if unknown. Its divisors are searched for.
+    batch: Bytes = 0  # 0 if unknown
     is_half: bool = False  # autocast is on, or the weights have fewer than 32 bits
     has_graph: bool = False
     evaluating: bool = False  # the model is in that mode
