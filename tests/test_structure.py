@@ -1,6 +1,8 @@
 """What holds the source in shape, beside the layers that import-linter checks."""
 
 import ast
+import subprocess
+import sys
 from collections import Counter
 from itertools import takewhile
 
@@ -52,3 +54,9 @@ def test_each_threshold_stands_beside_its_reason():
 def test_the_guides_example_is_the_rule_as_it_stands():
     rule = (PACKAGE / "findings" / "rules" / "thread_oversubscription.py").read_text(encoding="utf-8")
     assert rule in (ROOT / "docs" / "development.md").read_text(encoding="utf-8")
+
+
+def test_the_recorders_hooks_do_not_import_the_loader():
+    """It is watched as it is imported, which the hooks must be in place for."""
+    code = "import sys, truestep.capture.hooks.instruments; sys.exit('truestep.loader' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

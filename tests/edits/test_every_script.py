@@ -14,7 +14,7 @@ from tests.running import ROOT, Script
 
 pytestmark = pytest.mark.slow
 
-EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if "mended" not in path.stem)
 BENCHMARKS = sorted(path for path in (ROOT / "benchmarks" / "findings").glob("*.py") if path.stem != "common")
 # So that the test cannot pass by finding nothing. Other findings come and go with the machine.
 EXPECTED = {
@@ -97,7 +97,7 @@ def test_each_edit_runs_and_keeps_the_results_that_it_promises(tmp_path, path):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("path", [e for e in EXAMPLES if "mended" not in e.stem], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_each_edit_for_a_gpu_runs(tmp_path, monkeypatch, path):
     """The null GPU computes no values, so there are none to compare."""
     monkeypatch.setenv("NULL_GPU_READS_ZERO", "1")

@@ -21,7 +21,7 @@ def learn(out):
     return loss
 """
 OUT = 250 * 256 * 4 / 1e6  # megabytes, of each layer's result
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.null_gpu])]
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.slow, pytest.mark.cuda, pytest.mark.null_gpu])]
 
 LEAKS = {
     "list": (OUT, """

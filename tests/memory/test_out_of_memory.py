@@ -13,7 +13,7 @@ from truestep.findings.model import edited
 from truestep.report.as_json import to_dict
 from truestep.report.terminal import render_text
 
-pytestmark = [pytest.mark.cuda, pytest.mark.null_gpu]
+pytestmark = [pytest.mark.slow, pytest.mark.cuda, pytest.mark.null_gpu]
 
 WIDE = """
     with torch.device(device):
@@ -144,7 +144,6 @@ def test_a_script_that_catches_the_error_runs_on_with_its_memory_free(tmp_path, 
     assert plain_peak(recorded.script.path, recorded.script.path.read_text() + f"assert size == {size}")
 
 
-@pytest.mark.slow
 def test_the_error_and_the_exit_code_stay_the_scripts_own(tmp_path, gpu_of):
     gpu_of(1000)
     Script.write(tmp_path, training(65536), preamble("mlp"))

@@ -18,12 +18,12 @@ _PHASES = {"forward": "in the forward pass", "backward": "in backward", "optimiz
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 
 
-def summary(loop: LoopProfile) -> str | None:
+def summary(loop: LoopProfile, has_room: bool = True) -> str | None:
     """For the terminal. What does not fit two lines is left to the page."""
     if not ((use := loop.memory) and use.peak):
         return None
     if not use.on_gpu and use.peak < _SLIGHT:
-        return " ".join(filter(None, [f"{_peak(use)}.", _piled_up(use)]))
+        return " ".join(filter(None, [f"{_peak(use)}.", _piled_up(use)])) if has_room else None
     head = ", ".join(filter(None, [_peak(use), when(use)]))
     first = ": ".join(filter(None, [head, _parts(use)])) + "."
     rest, room = beyond_the_step(use), None if _is_far(use) else batch(use)

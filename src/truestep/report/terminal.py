@@ -48,7 +48,9 @@ class _Amounts(NamedTuple):
     input_parts: int
     inside: int  # lines on modules, library functions and operators
     advice: bool = False  # for each setting, which are otherwise only named
-    repeats: bool = True  # a later explanation's sketch, and the sentence on a wait that one explains
+    repeats: bool = (
+        True  # a later explanation's sketch, a wait that one explains, and a slight peak of memory
+    )
 
 
 # Tried in turn until the report fits. Warnings, explanations of waits and the best fix are never cut.
@@ -209,7 +211,7 @@ class _Screen:
             wording.ranks(self._report, loop), PLAIN, "Job:   "
         )
         lines += self._say(inside_wording.step_rate(loop), PLAIN, "Work:  ")
-        lines += self._say(memory_wording.summary(loop), PLAIN, "Memory: ")
+        lines += self._say(memory_wording.summary(loop, amounts.repeats), PLAIN, "Memory: ")
         if wording.input_matters(loop):
             parts = [part for part in loop.input if part.ms >= 0.01 * loop.step_ms][: amounts.input_parts]
             for index, part in enumerate(parts):

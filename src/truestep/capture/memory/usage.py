@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truestep.loader.sources.memory import available
+from truestep.host_memory import free_on_host
 
 CPU = torch.device("cpu")
 
@@ -55,7 +55,7 @@ def resident() -> int:
 
 def host_free() -> int:
     """0 where the system does not say."""
-    free = available(CPU)
+    free = free_on_host()
     if sys.platform == "linux":
         import resource
 

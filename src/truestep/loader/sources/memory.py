@@ -1,17 +1,10 @@
 """How much memory this process can still take."""
 
-import os
-import re
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 
-# A container's limit, and the line of its statistics that counts what cannot be given back: cgroup v2, v1.
-_GROUPS = [
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
-    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
-]
+from truestep.host_memory import free_on_host
 
 
 def available(device: torch.device) -> float:
@@ -21,21 +14,4 @@ def available(device: torch.device) -> float:
         with suppress(RuntimeError):  # a custom allocator keeps no count
             free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return free
-    limits = [float("inf")]
-    if device.type != "cpu":
-        return limits[0]
-    with suppress(AttributeError, OSError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError, ValueError):
-        limits.append(1024 * _entry("/proc/meminfo", "MemAvailable:"))
-    for limit, statistics, used in _GROUPS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(limit).read_text()) - _entry(statistics, used))
-    return min(limits)
-
-
-def _entry(path: str, name: str) -> int:
-    found = re.search(rf"^{name}\s+(\d+)", Path(path).read_text(), re.MULTILINE)
-    if found is None:
-        raise ValueError(name)
-    return int(found[1])
+    return free_on_host() if device.type == "cpu" else float("inf")
