@@ -43,7 +43,8 @@ print(right / len(images[1500:]))
 
 @pytest.mark.retry("the verdict rests on the shares of a real step")
 @pytest.mark.slow
-def test_a_model_trained_on_digits_gets_a_right_report_and_a_saved_run(tmp_path):
+def test_a_model_trained_on_digits_gets_a_right_report_and_a_saved_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     script = Script.write(tmp_path, DIGITS, preamble="")
     report, done = run_json(script, "--out", "run", "--html", "page.html")
     assert float(done.stdout) > 0.8
@@ -52,7 +53,7 @@ def test_a_model_trained_on_digits_gets_a_right_report_and_a_saved_run(tmp_path)
     assert (train["where"], train["steps"] + train["warmup_steps"]) == (script.where("train"), 60)
     assert (test["where"], test["steps"] + test["warmup_steps"]) == (script.where("test"), 24)
     assert (train["verdict"], train["sites"][0]["where"]) == ("compute", script.where("model"))
-    assert len(done.stderr.splitlines()) <= 50
+    assert len(done.stderr.splitlines()) <= 48 + 3  # one screen, a gap, and what to do next
 
     assert "run/report.html" in done.stderr
     assert (tmp_path / "page.html").read_text() == (tmp_path / "run" / "report.html").read_text()
