@@ -129,7 +129,7 @@ class MemoryUse:
         """The line whose tensors outlive their steps, where it accounts for much of a growth."""
         if not self.step or growth.on_gpu != self.on_gpu or growth.in_workers or not growth.within_epochs:
             return None
-        if growth.keeper and growth.keeper.device <= 0:
+        if growth.keeper and growth.keeper.device <= 0 and not growth.holds_graphs:
             return None
         survivors = self.step.survivors
         alike = [frame for frame, size in survivors.items() if abs(size - growth.rate) < _CLOSE * growth.rate]
