@@ -8,6 +8,7 @@ from truestep.capture.memory.census import Census
 from truestep.capture.memory.keepers import keepers_between
 from truestep.capture.memory.tally import Scopes
 from truestep.capture.memory.usage import heap_in_use, host_free, resident
+from truestep.collecting import seldom_collecting
 from truestep.trace.saved.memory import CensusRecord, MemoryLog, MemoryReading
 
 # Readings lie at least and at most these parts of the steps so far apart: 60 to 300 for a million steps.
@@ -72,6 +73,7 @@ class Trail:
         has_grown = max(map(sub, self._grown, self._highest)) >= self._needed
         return has_grown and perf_counter_ns() >= self._next_census
 
+    @seldom_collecting()
     def count(self, take: Callable[[], Census]) -> None:
         began, log = perf_counter_ns(), self.log
         census, last = take(), log.readings[-1]
