@@ -103,10 +103,15 @@ def throughput_of(loop: "LoopProfile") -> Throughput:
     return Throughput(seconds, *rates)
 
 
+def loader_size(loop: "LoopProfile") -> int | None:
+    """The batch size, if all its loaders have the same."""
+    sizes = {loader.batch_size for loader in loop.record.loaders}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
 def batch_of(loop: "LoopProfile") -> int | None:
     """How many samples go through the model at once. Where a loader makes the batches, its size."""
-    sizes, intake = {loader.batch_size for loader in loop.record.loaders}, loop.record.intake
-    size = sizes.pop() if len(sizes) == 1 else None
+    size, intake = loader_size(loop), loop.record.intake
     if size and (size > 1 or 1 in intake.first_shape[:2]):  # or else an item may be a whole batch
         return size
     is_steady = intake.first_shape and (not intake.varies or intake.first_shape[0] == intake.shape[0])
@@ -127,8 +132,7 @@ def _samples(loop: "LoopProfile", seen: Sequences | None) -> float | None:
     if intake.zipped > max(_SELDOM * intake.fetching_steps, 1):
         # The batches of several loaders may be more samples, or parts of the same ones.
         return rows if rows and abs(rows - fetched) <= _AGREEING * fetched else None
-    sizes = {loader.batch_size for loader in record.loaders}
-    size = sizes.pop() if len(sizes) == 1 else None
+    size = loader_size(loop)
     if not size:
         return rows
     if size == 1 and intake.shape[1:] and 1 not in intake.shape[:2]:

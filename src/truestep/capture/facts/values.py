@@ -23,7 +23,7 @@ from truestep.capture.facts.flow import FlowReader
 from truestep.capture.facts.masks import local_masks, measure, saved_masks
 from truestep.capture.facts.memory import Array, array_of, is_plain
 from truestep.capture.memory.usage import gpu_usage
-from truestep.capture.stacks.frames import frames_from
+from truestep.capture.stacks.frames import MODULE_CALL, RUNS_BACKWARD, frames_from
 from truestep.capture.stacks.places import Places
 from truestep.trace.saved.values import GivenValue, MaskValue, TinyValues
 from truestep.trace.saved.window_facts import WindowFacts
@@ -40,7 +40,6 @@ _SMALLEST_BLOCK = 512  # that CUDA's allocator hands out
 # What torch raises for a tensor or a frame that is not as expected, and NumPy where the program has made it
 # strict. None of it may reach the program.
 UNREADABLE = (AttributeError, LookupError, RuntimeError, TypeError, ValueError, ArithmeticError, Warning)
-_MODULE_CALL, _BACKWARD = "_call_impl", "_engine_run_backward"
 _pin = getattr(torch._C, "_WeakTensorRef")  # noqa: B009
 V = TypeVar("V", GivenValue, MaskValue)
 
@@ -84,7 +83,7 @@ class ValueWatcher:
     def look(self, frame: FrameType) -> bool:
         """`frame` begins a module's call, a function's or a backward pass. Returns whether that took work."""
         with contextlib.suppress(*UNREADABLE), torch._C.DisableTorchFunction():
-            if frame.f_code.co_name != _BACKWARD:
+            if frame.f_code.co_name != RUNS_BACKWARD:
                 return len(self._in_step) < _MOST_VALUES and self._look(frame)
             self._note_masks(saved_masks(frame.f_locals["t_outputs"]))
         return True
@@ -135,7 +134,7 @@ class ValueWatcher:
 
     def _look(self, frame: FrameType) -> bool:
         names, function = frame.f_locals, frame.f_code.co_name
-        if function == _MODULE_CALL:
+        if function == MODULE_CALL:
             given: Iterable[tuple[Any, Any]] = (*enumerate(names["args"]), *names["kwargs"].items())
             callee, owner = type(names["self"]).__name__, id(names["self"])
         else:
@@ -145,7 +144,7 @@ class ValueWatcher:
         sampled = self._sample(tensors[0][1])
         if not (fresh := [(name, each) for name, each in tensors if each.grad_fn is None]):
             return sampled
-        outermost = all(each.f_code.co_name != _MODULE_CALL for each in frames_from(frame.f_back))
+        outermost = all(each.f_code.co_name != MODULE_CALL for each in frames_from(frame.f_back))
         fresh = [each for each in fresh if (outermost and owner) or not each[1].is_floating_point()]
         for name, tensor in fresh:
             if is_plain(tensor) and tensor.ndim:

@@ -14,9 +14,9 @@ from types import FrameType
 import torch
 
 from truestep.capture.facts.origins import Origins
-from truestep.capture.memory.shortage import RUNS_BACKWARD, Scene
+from truestep.capture.memory.shortage import Scene
 from truestep.capture.memory.usage import CPU, device_at
-from truestep.capture.stacks.frames import frames_from
+from truestep.capture.stacks.frames import RUNS_BACKWARD, frames_from
 from truestep.capture.steps.timing import StepTimer
 from truestep.trace.saved.memory import Shortage
 

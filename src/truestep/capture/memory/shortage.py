@@ -15,8 +15,8 @@ from truestep.capture.memory.census import Census
 from truestep.capture.memory.layers import StepGraph, repeated_block
 from truestep.capture.memory.objects import variables_of
 from truestep.capture.memory.usage import gpu_capacity, gpu_usage, host_free
-from truestep.capture.stacks.frames import module_of
-from truestep.capture.stacks.module_names import is_loss, modules_in
+from truestep.capture.stacks.frames import MODULE_CALL, RUNS_BACKWARD, module_of
+from truestep.capture.stacks.module_names import children_of, is_loss, modules_in
 from truestep.capture.stacks.places import Places
 from truestep.capture.stacks.user_code import encodable
 from truestep.trace.saved.memory import Lasting, Phase, Shortage, UpdateRecord
@@ -25,7 +25,6 @@ from truestep.trace.timeline import Frame
 _MOST_ITEMS = 64  # of a container in a frame, in which a step's tensors are looked for
 # cuBLAS keeps a workspace for the thread of each pass: 32 MiB from this capability on, and 8 MiB before.
 _LARGE_WORKSPACES, _WORKSPACES = 9, {True: 66 << 20, False: 18 << 20}
-_MODULE_CALL, RUNS_BACKWARD = "_call_impl", "_engine_run_backward"
 
 
 class Scene:
@@ -39,7 +38,7 @@ class Scene:
         self._lines = [each for each in frames if places.code.name_of(each[0].f_code.co_filename)]
         self._frames = [frame for frame, _ in frames]
         self._variables = {frame: variables_of(frame) for frame in self._frames}
-        calls = (frame for frame in self._frames if frame.f_code.co_name == _MODULE_CALL)
+        calls = (frame for frame in self._frames if frame.f_code.co_name == MODULE_CALL)
         self._calls = [frame for frame in calls if not is_loss(self._subject(frame))]
         self._running = list(map(self._subject, self._calls))
         self._batch = batch_in(self._running[-1], self._variables[self._calls[-1]]) if self._calls else batch
@@ -87,7 +86,6 @@ class Scene:
             evaluating=bool(running) and not vars(running[-1]).get("training"),
             layers=graph.layers(models, type(block), running[0] if running else None),
             block_type=type(block).__name__ if block is not None else "",
-            block_made=self._made(block),
             updates=[self._update(each, device) for each in optimizers],
         )
         _add_totals(found, device, roles.total() + found.activations + census.total("device"))
@@ -174,9 +172,7 @@ def _tensors_among(values: Iterable[Any], depth: int) -> Iterator[torch.Tensor]:
 
 def _models(modules: Sequence[Any], running: Sequence[Any], used: set[int]) -> list[Any]:
     """The outermost modules that are running, or whose parameters' ids are among the `used`."""
-    inner = {
-        id(each) for module in modules for each in dict(vars(module).get("_modules", {}).items()).values()
-    }
+    inner = {id(each) for module in modules for each in children_of(module).values()}
     roots = {id(each): each for each in modules if id(each) not in inner}.values()
 
     def takes_part(model: Any) -> bool:

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from itertools import islice
 from types import CodeType, FrameType
 
+# torch's functions that run every module, and every backward pass.
+MODULE_CALL, RUNS_BACKWARD = "_call_impl", "_engine_run_backward"
+
 
 def frames_from(frame: FrameType | None, until: FrameType | None = None) -> Iterator[FrameType]:
     """Innermost first, without `until`. Unlike `traceback.walk_stack`, it works out no line numbers."""

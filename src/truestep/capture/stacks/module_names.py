@@ -35,7 +35,7 @@ class ModelNames:
     def of(self, model: Any, stack: int, present: Container[int]) -> str:
         """It takes the name of one that it replaces: not `present` by its id, and called from its `stack`."""
         kind = _type_of(model)
-        if not (_children(model) or getattr(model, "__dict__", {}).get("_parameters")):
+        if not (children_of(model) or getattr(model, "__dict__", {}).get("_parameters")):
             return kind  # with no weights, one is like another
 
         def is_free(name: str) -> bool:
@@ -120,16 +120,16 @@ def modules_in(root: Any) -> Iterator[tuple[str, Any]]:
             seen.add(id(module))
             yield path, module
             wrapped = _WRAPPED.get(type(module).__name__)
-            for name, child in reversed(_children(module).items()):
+            for name, child in reversed(children_of(module).items()):
                 ahead.append((path if name == wrapped else f"{path}.{name}".lstrip("."), child))
 
 
-def _children(module: Any) -> dict[str, Any]:
+def children_of(module: Any) -> dict[str, Any]:
     """A scripted module keeps its own in an object that is no dictionary."""
     return dict(getattr(module, "__dict__", {}).get("_modules", {}).items())
 
 
 def _type_of(module: Any) -> str:
-    while (name := _WRAPPED.get(type(module).__name__)) and name in _children(module):
-        module = _children(module)[name]
+    while (name := _WRAPPED.get(type(module).__name__)) and name in children_of(module):
+        module = children_of(module)[name]
     return type(module).__name__

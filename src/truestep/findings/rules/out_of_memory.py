@@ -8,6 +8,7 @@ from truestep.analysis.memory.needs import held_in, need_of, repeats_layers
 from truestep.analysis.memory.remedies import Remedies, Remedy
 from truestep.analysis.profile import LoopProfile, RunProfile
 from truestep.analysis.sums import ranked
+from truestep.analysis.views.progress import loader_size
 from truestep.findings.fixes.fitting import Fitting
 from truestep.findings.memory import OUT_OF_MEMORY, Leak, PostMortem
 from truestep.findings.model import NO_LOOP, Finding, Fix
@@ -81,8 +82,7 @@ def _loop_of(loops: Sequence[LoopProfile], shortage: Shortage) -> int:
 def _batch(loop: LoopProfile | None, shortage: Shortage) -> int:
     """A loader's size comes first, as the model may see several views of each sample. 0 if unknown."""
     is_own = loop and (shortage.has_graph or not shortage.module or loop.kind != "train")
-    sizes = {each.batch_size for each in loop.record.loaders} if loop and is_own else set()
-    size = (sizes.pop() if len(sizes) == 1 else None) or 0
+    size = (loader_size(loop) if loop and is_own else None) or 0
     return size if size > 1 else shortage.batch or size  # an item may itself be a batch
 
 

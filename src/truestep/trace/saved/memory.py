@@ -155,5 +155,4 @@ class Shortage(Struct, kw_only=True):
     evaluating: bool = False  # the model is in that mode
     layers: list[LayerRecord] = []
     block_type: str = ""
-    block_made: Frame | None = None
     updates: list[UpdateRecord] = []
