@@ -196,11 +196,10 @@ def test_a_loop_that_only_replays_a_graph_is_found(tmp_path, trains):
     assert (loop.role, loop.verdict) == ("train" if trains else None, "compute")
 
 
-def test_an_updates_batch_is_not_counted_among_the_samples_of_a_librarys_rollout(tmp_path):
-    body = """
+ROLLOUT_IN_A_LIBRARY = """
         LIBRARY = '''
         def collect():
-            for t in range(60):
+            for t in range({}):
                 with torch.no_grad():
                     model(torch.ones(1, 8)).numpy()
         def update():
@@ -215,5 +214,15 @@ def test_an_updates_batch_is_not_counted_among_the_samples_of_a_librarys_rollout
         exec(compile(LIBRARY, "<library>", "exec"))
         fit()
         """
-    (rollout,) = (loop for loop in record(tmp_path, body).report.loops if loop.kind != "train")
+
+
+def test_an_updates_batch_is_not_counted_among_the_samples_of_a_librarys_rollout(tmp_path):
+    loops = record(tmp_path, ROLLOUT_IN_A_LIBRARY.format(60)).report.loops
+    (rollout,) = (loop for loop in loops if loop.kind != "train")
     assert rollout.throughput.samples_per_s == pytest.approx(1000 / rollout.step_ms)
+
+
+@pytest.mark.parametrize("steps", [53, 56, 60])
+def test_a_rollout_is_a_loop_though_its_last_steps_were_only_counted(tmp_path, fake_clock, steps):
+    loops = record(tmp_path, ROLLOUT_IN_A_LIBRARY.format(steps), windowed=False).report.loops
+    assert {loop.kind: loop.timing.all_steps for loop in loops} == {"eval": 4 * steps, "train": 40}

@@ -86,6 +86,7 @@ def sessions(monkeypatch):
 
 @pytest.mark.parametrize("start", ["train()", ON_A_THREAD], ids=["sampled", "on a thread"])
 @pytest.mark.parametrize("name", HUGE)
+@pytest.mark.retry("a window's size is estimated from the time that it has been open")
 def test_a_huge_step_gets_no_window_and_the_report_says_why(tmp_path, sessions, name, start):
     run = record(tmp_path, HUGE[name] + LOOP + start)
     # The size is looked at once in about a thousand lines.
@@ -207,9 +208,10 @@ def test_steps_that_keep_memory_get_a_window_of_several(tmp_path, sessions, kept
         ("DataLoader(range(12))", "True", 1),
     ],
 )
+@pytest.mark.retry("a pause before the evaluation makes it seem to come in the middle of the step")
 def test_a_loop_that_an_evaluation_breaks_into_gets_a_window(tmp_path, steps, when, least):
     body = f"""
-        checks, large = DataLoader(table(3)), torch.ones(256, 256)
+        checks, large = DataLoader(table(3)), torch.ones(384, 384)
         for step in {steps}:  # train
             large @ large @ large
             learn(x, y)

@@ -9,6 +9,7 @@ import torch
 from tests.memory.programs import IMPORTS, empty_gpu, plain_peak
 from tests.memory.test_growth import DEVICES, run
 from tests.running import record
+from truestep.capture.memory import trail
 from truestep.capture.memory.objects import variables_of
 from truestep.report.as_json import to_dict
 
@@ -130,3 +131,10 @@ def test_the_host_running_out_gets_a_post_mortem_too(tmp_path):
 def test_another_error_gets_none(tmp_path):
     recorded = record(tmp_path, "raise RuntimeError('out of memory cards')", IMPORTS, raises=RuntimeError)
     assert recorded.report.budget.ending == "raised" and not recorded.report.findings
+
+
+def test_a_slow_reading_is_no_part_of_a_step(tmp_path, fake_clock, monkeypatch):
+    monkeypatch.setattr(trail, "resident", lambda: fake_clock.sleep(0.02) or 0)
+    body = "for step in range(12):\n    learn(x, y)\n    time.sleep(0.01)\n"
+    (loop,) = record(tmp_path, body, windowed=False).report.loops
+    assert loop.record.memory.readings[5:] and loop.step_ms == pytest.approx(10, abs=0.5)

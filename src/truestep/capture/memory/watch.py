@@ -27,6 +27,7 @@ _FIRST_CALLS = 16  # of models, in which the batch of a first step is looked for
 class MemoryWatch:
     def __init__(self, places: Places, device: DeviceClock, windows: Windows) -> None:
         self.is_on = True
+        self.has_counted = False  # the last reading came with a census
         self.step_began = 0  # as a count of autograd's nodes
         # As the first backward pass began: the bytes in use on the GPU or the heap, and the batch size.
         self.before_backward = self.batch = 0
@@ -67,7 +68,7 @@ class MemoryWatch:
         return heap_in_use() if index is None else gpu_usage(index).allocated
 
     def step_ended(self, epoch: Epoch) -> int:
-        """Returns the time that a census has taken."""
+        """Returns the time that it has taken, which is long only if it `has_counted`."""
         loop, self.step_began = epoch.loop, graph_nodes()
         if loop.steps < loop.next_reading and not epoch.held:
             return 0
@@ -76,18 +77,18 @@ class MemoryWatch:
             return 0
         if not (trail := self._trail(loop)).is_due(steps):
             return 0
+        began, self.has_counted = perf_counter_ns(), False
         changes, opened = self._then.get(loop, (-1, None))
         self._then[loop] = self._changes, None if windows.owner else windows.opened
         is_quiet = opened == windows.opened and not windows.owner
         trail.read(steps, self._look(loop).allocated, changes == self._changes, is_quiet)
-        if windows.owner or self._device.capturing:
-            return 0
-        self._note_room(trail.log)
-        began, is_counted = perf_counter_ns(), trail.wants_census()
-        if is_counted:
-            trail.count(self._census)
-        loop.next_reading, loop.is_growing = trail.soonest, trail.is_growing
-        return (perf_counter_ns() - began) * is_counted
+        if not (windows.owner or self._device.capturing):
+            self._note_room(trail.log)
+            if trail.wants_census():
+                self.has_counted = True
+                trail.count(self._census)
+            loop.next_reading, loop.is_growing = trail.soonest, trail.is_growing
+        return perf_counter_ns() - began
 
     def _census(self) -> Census:
         """Also from the call that the script is in: only a trainer or an iterator may hold its objects."""

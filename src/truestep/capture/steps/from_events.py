@@ -197,7 +197,8 @@ class StepsFromEvents:
     def _replace(self, leader: _LoopEvent, event: _LoopEvent, call: _Call) -> None:
         current = self._steps.epochs[-1]
         # An evaluation with a loop of its own stays one, until `_interrupt` sees it in every step.
-        is_part = (leader.chain[-1] in event.chain or not leader.evaluating) and current.loop.steps <= _PHASE
+        is_short = current.loop.steps + current.step.count - 1 <= _PHASE  # a stretch is booked as it ends
+        is_part = is_short and (leader.chain[-1] in event.chain or not leader.evaluating)
         if is_part or _is_within_a_step(leader, event):
             leader.absorbed = current.loop.dropped = True
         self._steps.leave(exact=False)

@@ -69,6 +69,7 @@ class LiveStep:
     # Each sample of a stretch: the `count` when it was taken, its place, ticks and time.
     sampled: list[tuple[int, int, int, int]] = field(default_factory=list)
     longest: int = 0
+    whole_in_window: int = 0  # where it broke a window off: the time of that one's quickest, slowed as it was
     worked: bool = False  # a model, backward or an optimizer ran
     updated: bool = False  # an optimizer ran
     kind: LoopKind | None = None

@@ -83,11 +83,13 @@ class StepTimer:
         self._suspend(step, now)
         self._end(current, step)
         step = current.step = LiveStep(now, step.edges[-1:], {})
-        if counting := self.memory.step_ended(current):
-            windows.own_time += counting
-            self._paused()
-            step.edges, step.timed = [], self.device.index is None  # a device has caught up meanwhile
-            self._resume(step)
+        if reading := self.memory.step_ended(current):
+            windows.own_time += reading
+            self.leave_out(reading)  # a heap of many scraps takes milliseconds to add up
+            if self.memory.has_counted:
+                self._paused()
+                step.edges, step.timed = [], self.device.index is None  # a device has caught up meanwhile
+                self._resume(step)
         if windows.owner is None:
             if current.loop.steps >= current.loop.next_window:
                 self.offer_window()

@@ -121,7 +121,8 @@ class Windows:
 
     def may_resume(self, current: Epoch) -> bool:
         """Whether a window should begin where an inner loop has ended, which leaves it the most steps."""
-        return current.loop.needs_pair and 2 * current.step.host < _quickest_step(current)
+        step = current.step
+        return current.loop.needs_pair and 2 * step.host < (step.whole_in_window or _quickest_step(current))
 
     def open(self, current: Epoch) -> bool:
         self.opened = perf_counter_ns()
@@ -171,6 +172,8 @@ class Windows:
 
     def interrupt(self, step: LiveStep) -> None:
         """An inner loop begins. Where one does that often, what has run of the step must do."""
+        if self.owner:
+            step.whole_in_window = min((span.end - span.start for span, _ in self._steps), default=0)
         if self.owner and self.owner.loop.needs_pair and _quickest_step(self.owner):
             self.step_ended(step, whole=bool(self.owner.loader and step.updated))
 
