@@ -32,7 +32,8 @@ class Final:
         return FEWEST_FINAL_RUNS * sum(stage.seconds_to(self._stop) for stage in (self._first, self._last))
 
     def measure(self, scatter: Scatter) -> None:
-        self._first.runs.progress.on_final()
+        if self._first.runs.seconds_left > 0:
+            self._first.runs.progress.on_final()
         self._race = self._first.race(scatter, self._before, self._after, self._last.survey.weighed)
         self._race.measure()
         self._is_complete = True
