@@ -71,6 +71,13 @@ def test_options_for_the_cpu_follow_the_recording_and_are_offered_once(large):
     assert not {"onednn-products", "page-faults"} & offered(with_record(large, on_device=True)).keys()
 
 
+def test_small_products_count_where_shapes_vary(saved):
+    loop = saved(script("device = 'cpu'", DEEP, TRAINING), PREAMBLE).report.loops[0]
+    loop = with_record(loop, peak=None)
+    varying = with_record(loop, intake=structs.replace(loop.record.intake, varies=True))
+    assert "onednn-products" not in offered(loop) and "onednn-products" in offered(varying)
+
+
 def test_an_option_that_fails_costs_only_itself(large, monkeypatch):
     before = {each.id for each in options(large)}
     monkeypatch.setattr(cpu, "_large_product", None)
@@ -79,17 +86,20 @@ def test_an_option_that_fails_costs_only_itself(large, monkeypatch):
 
 KERNELS = """
 from itertools import product
+from torch.utils.checkpoint import checkpoint
 
 def forms(rows, columns):
     plain = torch.randn(rows, 2 * columns)[:, ::2]
     return plain, plain.contiguous(), plain.t().contiguous().t(), plain[:1].expand(rows, -1)
 
-for m, k, n in (256, 2048, 16), (32, 256, 256), (2, 3, 4), (0, 3, 4):
+for m, k, n in (256, 2048, 16), (4, 512, 1024), (32, 256, 256), (2, 3, 4), (0, 3, 4):
     for a, b in product(forms(m, k)[: 4 if m else 3], forms(k, n)):
         exact, bias = a.double() @ b.double(), torch.randn(2 * n)[::2]
         results = [(a @ b, exact), (torch.addmm(bias, a, b), exact + bias)]
         results += [(torch.addmm(bias[None], a, b), exact + bias)]
         results += [(torch.addmm(bias, a, b, beta=2, alpha=3), 3 * exact + 2 * bias)]
+        results += [(torch.bmm(torch.stack([a, -a]), b.expand(2, -1, -1)), torch.stack([exact, -exact]))]
+        results += [(torch.bmm(a.expand(0, -1, -1), b.expand(0, -1, -1)), exact.expand(0, -1, -1))]
         for result, expected in results:
             assert result.is_contiguous()
             torch.testing.assert_close(result, expected.float(), atol=2e-3, rtol=1e-4)
@@ -104,10 +114,18 @@ with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as
     for dtype in torch.float32, torch.bfloat16, torch.bool:
         assert abs(torch.empty(200_000, dtype=dtype).bernoulli_(0.3).float().mean() - 0.3) < 0.01
 ran = {each.name for each in profile.events()}
-assert "aten::uniform_" in ran and ("mkldnn::_linear_pointwise" in ran) == torch.backends.mkl.is_available()
+assert "aten::random_" in ran and ("mkldnn::_linear_pointwise" in ran) == torch.backends.mkl.is_available()
 assert torch.equal(*(torch.empty(99).bernoulli_(generator=torch.Generator().manual_seed(1)) for _ in "ab"))
+assert not torch.equal(*(torch.empty(99).bernoulli_() for _ in "ab"))
+for mask, p in product([torch.empty(0), torch.empty(()), torch.empty(3, 5, 7).mT], [0, 1]):
+    assert (mask.bernoulli_(p) == p).all()
+rows = torch.vmap(F.dropout, randomness="different")(torch.ones(2, 99))
+assert not torch.equal(*rows)
+leaf = torch.ones(99, requires_grad=True)
+dropped = checkpoint(F.dropout, leaf, use_reentrant=False)
+assert torch.equal(*torch.autograd.grad(dropped.sum(), leaf), dropped)
 
-use_onednn_products(), use_uniform_masks()  # as when the script is also imported
+use_onednn_products(), use_quick_masks()  # as when the script is also imported
 for wrong in lambda: x @ x[1:], lambda: x @ x.double(), lambda: torch.mm(x[0], x), lambda: x.bernoulli_(1.5):
     try:
         wrong()

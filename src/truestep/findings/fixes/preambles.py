@@ -8,7 +8,7 @@ from truestep.findings.fixes.editing import Insert, at_top, fix
 from truestep.findings.model import Fix
 
 # Multiply-adds in a product, and its shortest side. Below either, entering oneDNN costs what it saves.
-LEAST_PRODUCT, LEAST_SIDE = 2_000_000, 16
+LEAST_PRODUCT, LEAST_SIDE = 2_000_000, 4
 ONEDNN_PRODUCT, MASK_KERNEL = "_linear_pointwise", "bernoulli_.float"
 ALLOCATOR, VALIDATION = "mallopt", "set_default_validate_args"
 
@@ -17,11 +17,11 @@ _PRODUCTS = f'''
 
 # Multiply large float32 matrices on the CPU with oneDNN, which on some CPUs is far faster than MKL.
 def new__use_onednn_products():
-    def is_large(a, b):
+    def is_large(a, b, least={LEAST_PRODUCT:_}):
         if not (a.dim() == b.dim() == 2 and a.dtype == b.dtype == torch.float32):
             return False
         (m, k), (rows, n) = a.shape, b.shape
-        return k == rows and m * k * n >= {LEAST_PRODUCT:_} and min(m, k, n) >= {LEAST_SIDE}
+        return k == rows and m * k * n >= least and min(m, k, n) >= {LEAST_SIDE}
 
     def linear(x, weight, bias=None):
         weight = weight if weight.t().is_contiguous() else weight.contiguous()
@@ -39,12 +39,19 @@ def new__use_onednn_products():
             return torch.addmm(bias, a, b, **scales, out=a.new_empty(0))
         return linear(a, b.t(), bias.contiguous())
 
+    def bmm(a, b):
+        least = {LEAST_PRODUCT:_} * torch.get_num_threads()  # MKL gives each thread whole matrices
+        if a.dim() == b.dim() == 3 and len(a) == len(b) > 0 and is_large(a[0], b[0], least):
+            return torch.stack([mm(left, right) for left, right in zip(a, b)])
+        return torch.bmm(a, b, out=a.new_empty(0))
+
     kernels = torch.library.Library("aten", "IMPL")
     if torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "{ONEDNN_PRODUCT}"):
         with warnings.catch_warnings(), contextlib.suppress(RuntimeError):  # if this ran before
             warnings.simplefilter("ignore")  # that torch's own kernels are replaced
             kernels.impl("mm", mm, "CPU")
             kernels.impl("addmm", addmm, "CPU")
+            kernels.impl("bmm", bmm, "CPU")
     return kernels
 
 
@@ -52,13 +59,15 @@ new__onednn_products = new__use_onednn_products()  # in force for as long as thi
 '''
 _MASKS = f'''
 
-# Draw dropout's masks on the CPU from uniform numbers, which on some CPUs is far faster.
-def new__use_uniform_masks():
+# Draw dropout's masks on the CPU from NumPy's raw bits, which on some CPUs is far faster.
+def new__use_quick_masks():
     def bernoulli_(mask, p=0.5, *, generator=None):
         if not 0 <= p <= 1:
             raise RuntimeError(f"bernoulli_ expects p to be in [0, 1], but got p={{p}}")
-        draws = mask if mask.dtype == torch.float32 else torch.empty_like(mask, dtype=torch.float32)
-        return mask.copy_(draws.uniform_(generator=generator).lt_(p))
+        seed = mask.new_empty((), dtype=torch.int64).random_(generator=generator).item()
+        draws = np.random.SFC64(seed).random_raw(mask.numel() // 2 + 1).view(np.uint32)
+        ones = draws[: mask.numel()] < round(p * 2**32)
+        return mask.copy_(torch.from_numpy(ones.view(np.uint8)).view(mask.shape))
 
     kernels = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(), contextlib.suppress(RuntimeError):  # if this ran before
@@ -67,7 +76,7 @@ def new__use_uniform_masks():
     return kernels
 
 
-new__uniform_masks = new__use_uniform_masks()  # in force for as long as this is kept
+new__quick_masks = new__use_quick_masks()  # in force for as long as this is kept
 '''
 _POOLING = """
 
@@ -115,8 +124,8 @@ def multiply_with_onednn(loop: LoopProfile) -> Fix:
     return _preamble(loop, "Multiply large matrices with oneDNN, which torch has beside MKL.", _PRODUCTS)
 
 
-def draw_uniform_masks(loop: LoopProfile) -> Fix:
-    return _preamble(loop, "Draw dropout's masks by comparing uniform numbers with the rate.", _MASKS)
+def draw_quick_masks(loop: LoopProfile) -> Fix:
+    return _preamble(loop, "Draw dropout's masks with a quicker generator, which torch's own seeds.", _MASKS)
 
 
 def keep_freed_memory(loop: LoopProfile) -> Fix:

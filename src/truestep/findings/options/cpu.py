@@ -18,14 +18,14 @@ from truestep.trace.timeline import Op
 _NOTABLE = 0.04  # of the step: a trial cannot tell a gain in less
 _PRODUCTS_NOTABLE = 0.1  # of the step: the other library takes away half at best
 _NEAR_PEAK = 0.7  # of the rate that the CPU was seen to reach: no other library would do much better
-_UNIFORM_NS = 4  # for one element: uniform numbers take about three, in one thread
+_MASK_NS, _ELEMENT_NS = 25_000, 2  # what the quicker generator takes for a mask, and for each element
 _MOST_FAULT_NS = 10_000  # for one page, even in a virtual machine: more time in the kernel has another cause
 _PAGES_TO_RECORD = 0.5  # for each operator: the profiler itself touches about so many
 # With no window, a step that takes so many milliseconds fills much memory, and the share is a guess.
 _LONG_STEP_MS, _UNSEEN = 100, 0.15
 _SHARED_NS = 200_000  # an operator that takes longer gains from a second thread
 _MOST_SHARED = 0.1  # of the step: with more in such operators, one thread would lose
-_FACTORS = {"aten::mm": slice(0, 2), "aten::addmm": slice(1, 3)}
+_FACTORS = {"aten::mm": slice(0, 2), "aten::bmm": slice(0, 2), "aten::addmm": slice(1, 3)}
 
 
 def cpu_options(loop: LoopProfile) -> Iterator[Finding]:
@@ -52,25 +52,28 @@ def _dense_ops(loop: LoopProfile, operations: Operations) -> Iterator[Op]:
             yield from each.ops()
 
 
-def _large_product(op: Op) -> int:
+def _large_product(op: Op, any_size: bool) -> int:
     """Its multiply-adds, or 0 unless oneDNN would be given it."""
     if op.name not in _FACTORS or not (inputs := inputs_of(op)):
         return 0
     match inputs.shapes[_FACTORS[op.name]], inputs.dtypes[0]:
-        case ((m, k), (_, n)), "float" if min(m, k, n) >= preambles.LEAST_SIDE:
-            return m * k * n if m * k * n >= preambles.LEAST_PRODUCT else 0
+        case ((*batch, m, k), (*_, n)), "float":
+            is_large = min(m, k, n) >= preambles.LEAST_SIDE and m * k * n >= preambles.LEAST_PRODUCT
+            return prod(batch) * m * k * n * (is_large or any_size)
     return 0
 
 
 def _products(loop: LoopProfile, operations: Operations) -> Iterator[Finding]:
-    ops = [op for op in _dense_ops(loop, operations) if _large_product(op)]
+    """Where shapes vary, as they do in decoding, a window may have met only the small ones."""
+    work = partial(_large_product, any_size=loop.record.intake.varies)
+    ops = list(filter(work, _dense_ops(loop, operations)))
     share = _share(loop, operations, ops)
     if share < _PRODUCTS_NOTABLE or first_used(loop.source, [preambles.ONEDNN_PRODUCT]):
         return
-    rate = 2e9 * sum(map(_large_product, ops)) / sum(op.end - op.start for op in ops)
+    rate = 2e9 * sum(map(work, ops)) / sum(op.end - op.start for op in ops)
     peak = loop.peak.flops_per_s.get("float32") if loop.peak else None
     if not peak or rate < _NEAR_PEAK * peak:
-        why = "Large matrix products take {}, in a library that is not the fastest on every CPU."
+        why = "Matrix products take {}, in a library that is not the fastest on every CPU."
         yield process_setting(loop, "onednn-products", share, why, preambles.multiply_with_onednn(loop))
 
 
@@ -80,10 +83,10 @@ def _masks(loop: LoopProfile, operations: Operations) -> Iterator[Finding]:
     )
     drawn = [(op, prod(inputs.shapes[0])) for op, inputs in every if inputs.dtypes[1:2] == ("Scalar",)]
     share = _share(loop, operations, [op for op, _ in drawn])
-    is_slow = sum(op.end - op.start - _UNIFORM_NS * elements for op, elements in drawn) > 0
+    is_slow = sum(op.end - op.start - _MASK_NS - _ELEMENT_NS * elements for op, elements in drawn) > 0
     if share >= _NOTABLE and is_slow and not any(loop.source.mentions(preambles.MASK_KERNEL)):
-        why = "Drawing random masks takes {}, which is longer than as many uniform numbers would."
-        yield process_setting(loop, "dropout-masks", share, why, preambles.draw_uniform_masks(loop))
+        why = "Drawing random masks takes {}, which is longer than another generator would."
+        yield process_setting(loop, "dropout-masks", share, why, preambles.draw_quick_masks(loop))
 
 
 def _page_faults(loop: LoopProfile) -> Iterator[Finding]:
