@@ -164,6 +164,38 @@ def test_a_small_policy_gets_options_for_its_python(saved, monkeypatch):
         assert ("one-thread" in offered(with_record(loop, settings=settings))) == (threads > 1)
 
 
+SCORING = """
+    import torch as th
+    @th.no_grad()  # outer
+    def score():
+        for _ in range(300):
+            with th.no_grad(), th.autocast("cpu", enabled=False):
+                scores = model(x)
+        return scores
+    def unused():
+        with th.no_grad():
+            pass
+    scores = score()
+"""
+
+
+def test_inference_mode_replaces_the_no_grad_around_a_loop(saved):
+    recorded = saved(script("device = 'cpu'", DEEP, SCORING), PREAMBLE)
+    finding = offered(recorded.report.loops[0])["inference-mode"]
+    assert [edit.code for edit in finding.fix.edits] == [
+        "@th.inference_mode()  # outer",
+        'with th.inference_mode(), th.autocast("cpu", enabled=False):',
+    ]
+    scores = assert_same_model(recorded, finding)["scores"]
+    assert scores.is_inference() and torch.equal(scores, recorded.variables["scores"])
+
+
+def test_inference_mode_is_not_for_a_program_that_trains(saved):
+    training = TRAINING.replace("learn(", "with torch.no_grad():\n            x.neg_()\n        learn(")
+    loops = saved(script("device = 'cpu'", DEEP, SCORING, training), PREAMBLE).report.loops
+    assert len(loops) == 2 and not any("inference-mode" in offered(each) for each in loops)
+
+
 def test_checks_stay_on_where_the_program_catches_their_error(saved):
     loop = """
         for _ in range(300):

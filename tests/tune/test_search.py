@@ -1,6 +1,7 @@
 """What tune keeps, drops and says, on simulated runs."""
 
 import io
+import itertools
 import json
 import math
 from pathlib import Path
@@ -89,6 +90,13 @@ def test_an_edit_is_dropped_with_its_reason(tune, cost, results, reason):
     assert (result["patch"], result["speedup"], result["interval"]) == ("", 1, [1, 1])
     assert result["before_ms"] == result["after_ms"]
     assert "patch -p1" not in result["text"]
+
+
+def test_the_steps_that_are_shown_leave_out_the_runs_that_the_gain_does(tune):
+    runs, disturbed = SimulatedRuns([Cost("it", 10)]), itertools.cycle([1, 1, 1, 1, 1, 1.5])
+    runs.before_run = lambda version: next(disturbed) if runs.is_final else 1
+    result = tune(runs)
+    assert (result["before_ms"], result["after_ms"], result["speedup"]) == (20, 10, 2)
 
 
 def test_a_failed_edit_costs_neither_earlier_nor_later_ones(tune):

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from truestep.capture.process.trial_limits import Stop
 from truestep.tune.model import Gain, Tuning
-from truestep.tune.race import FEWEST_FINAL_RUNS, Race, Scatter
+from truestep.tune.race import FEWEST_FINAL_RUNS, Race, Scatter, quickest
 from truestep.tune.stages import Entrant, Stage
 from truestep.tune.steadying import steadied
 from truestep.tune.versions import Version
@@ -87,7 +87,8 @@ class Final:
     def _step_ms(self, stage: Stage, entrant: Entrant) -> float | None:
         name = self._first.workload.costliest
         runs = [each for each in steadied(entrant.timings) if name in each.loops] or [stage.workload]
-        return fmean(each.loops[name].step_ms for each in runs) if name in runs[0].loops else None
+        times = [each.loops[name].step_ms for each in runs if name in each.loops]
+        return fmean(quickest(times)) if times else None
 
 
 def _from_trials(tuning: Tuning, first: Stage) -> None:

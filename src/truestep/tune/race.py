@@ -27,7 +27,7 @@ FEWEST_FINAL_RUNS = 3  # of each, so that the final interval rests on its own ru
 _PRECISE = 0.05  # of the time, either way: the final interval need be no narrower
 
 
-def _quickest(times: Sequence[float]) -> list[float]:
+def quickest(times: Sequence[float]) -> list[float]:
     return sorted(times)[: len(times) - int(_DISTURBED * len(times))]
 
 
@@ -41,9 +41,9 @@ class Scatter:
         """With its degrees of freedom."""
         groups = [each for each in (self.groups if groups is None else groups) if each]
         # As in Yuen's test: a run that is left out counts as the slowest that is not.
-        capped = [[min(value, _quickest(each)[-1]) for value in each] for each in groups]
+        capped = [[min(value, quickest(each)[-1]) for value in each] for each in groups]
         squares = sum((value - fmean(each)) ** 2 for each in capped for value in each)
-        freedom = _PRIOR_RUNS + sum(len(_quickest(each)) - 1 for each in groups)
+        freedom = _PRIOR_RUNS + sum(len(quickest(each)) - 1 for each in groups)
         return (_PRIOR_RUNS * _PRIOR_SCATTER**2 + squares) / freedom, freedom
 
 
@@ -107,9 +107,9 @@ class Race:
             kept[:] = map(math.log, times)
 
     def _ratio(self) -> float:
-        return math.exp(fmean(_quickest(self._times[0])) - fmean(_quickest(self._times[1])))
+        return math.exp(fmean(quickest(self._times[0])) - fmean(quickest(self._times[1])))
 
     def _error(self) -> tuple[float, int]:
         """A few runs can agree by luck, and one version can be noisier than the others."""
         variance, freedom = max(self._scatter.variance(), self._scatter.variance(self._times))
-        return math.sqrt(sum(variance / len(_quickest(each)) for each in self._times)), freedom
+        return math.sqrt(sum(variance / len(quickest(each)) for each in self._times)), freedom
