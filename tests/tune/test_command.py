@@ -77,4 +77,4 @@ def test_a_script_that_starts_ranks_is_refused(tmp_path):
     body = "import torch\nif __name__ == '__main__':\n    torch.multiprocessing.spawn(print, nprocs=2)"
     Script.write(tmp_path, body, preamble="")
     done = truestep("tune", "--unprotected", "train.py", cwd=tmp_path)
-    assert done.returncode == 2 and "train.py starts several ranks" in done.stderr
+    assert done.returncode == 2 and "train.py starts ranks in other" in done.stderr

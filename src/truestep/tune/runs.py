@@ -122,7 +122,7 @@ class Runs:
             raise RunFailed(_death(status), version, _tail(output))
         receipt = msgspec.json.decode((folder / RECEIPT).read_bytes(), type=Receipt)
         if receipt.has_ranks:
-            raise InputError(f"{target} starts several ranks. {ONE_PROCESS}")
+            raise InputError(f"{target} starts ranks in other processes. {ONE_PROCESS}")
         run = read_run(folder)
         if (outcome := run.recording.outcome) and outcome.ending not in ("finished", "limit"):
             error, at = outcome.error or "it was interrupted", f" at {outcome.where}" * bool(outcome.where)
