@@ -164,6 +164,7 @@ def test_a_small_policy_gets_options_for_its_python(saved, monkeypatch):
         assert ("one-thread" in offered(with_record(loop, settings=settings))) == (threads > 1)
 
 
+IMPORTS = PREAMBLE.partition("def learn")[0]
 SCORING = """
     import torch as th
     @th.no_grad()  # outer
@@ -180,7 +181,7 @@ SCORING = """
 
 
 def test_inference_mode_replaces_the_no_grad_around_a_loop(saved):
-    recorded = saved(script("device = 'cpu'", DEEP, SCORING), PREAMBLE)
+    recorded = saved(script("device = 'cpu'", DEEP, SCORING), IMPORTS)
     finding = offered(recorded.report.loops[0])["inference-mode"]
     assert [edit.code for edit in finding.fix.edits] == [
         "@th.inference_mode()  # outer",
@@ -194,6 +195,12 @@ def test_inference_mode_is_not_for_a_program_that_trains(saved):
     training = TRAINING.replace("learn(", "with torch.no_grad():\n            x.neg_()\n        learn(")
     loops = saved(script("device = 'cpu'", DEEP, SCORING, training), PREAMBLE).report.loops
     assert len(loops) == 2 and not any("inference-mode" in offered(each) for each in loops)
+
+
+def test_inference_mode_is_not_for_a_program_that_may_train_later(saved):
+    later = "if scores.isnan().any():\n    (scores * next(model.parameters()).sum()).sum().backward()"
+    (loop,) = saved(script("device = 'cpu'", DEEP, SCORING, later), IMPORTS).report.loops
+    assert "inference-mode" not in offered(loop)
 
 
 def test_checks_stay_on_where_the_program_catches_their_error(saved):

@@ -34,6 +34,7 @@ _NOTABLE = 0.04  # of the step: a trial cannot tell a gain in less
 _FOREACH_ONLY = ("Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
 _FLATTENING = ("aten::flatten", "aten::view", "aten::reshape")
 _TRACKING = 0.3  # of the host's time, at most: under `no_grad` torch still counts versions and follows views
+_TRAINING = ("backward", "autograd", "fit", "Trainer")  # which may come after the steps that were seen
 _CHECK = "aten::_is_all_true"
 
 
@@ -118,9 +119,9 @@ def _validation(loop: LoopProfile) -> Iterator[Finding]:
 
 
 def _inference(loop: LoopProfile) -> Iterator[Finding]:
-    """Not where the program trains: a tensor that is made in that mode can never be saved for backward."""
-    share = _TRACKING * loop.share["host"]
-    if share >= _NOTABLE and loop.kind != "train" and not loop.training_loops:
+    """Not where the program may train: a tensor made in that mode can never be saved for backward."""
+    share, is_training = _TRACKING * loop.share["host"], loop.kind == "train" or loop.training_loops
+    if share >= _NOTABLE and not is_training and not first_used(loop.source, _TRAINING):
         stacks = {each.stack for each in loop.portions.all}
         fix = in_inference_mode(line for stack in stacks for line in loop.source_lines(stack))
         why = "With no gradients, torch still keeps track of tensors, which may take {}."
