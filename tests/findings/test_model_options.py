@@ -125,6 +125,17 @@ leaf = torch.ones(99, requires_grad=True)
 dropped = checkpoint(F.dropout, leaf, use_reentrant=False)
 assert torch.equal(*torch.autograd.grad(dropped.sum(), leaf), dropped)
 
+def broken(batch):  # a break inside a loop leaves this to run eagerly, and what it calls to be traced
+    for _ in range(2):
+        batch = F.dropout(F.linear(batch @ batch, x, x[0]) @ x).tanh()
+        if batch.sum().item() > 1e9:
+            break
+    return batch
+
+traced = []
+torch.compile(broken, backend=lambda graph, _: traced.append(graph) or graph)(x.expand(2, -1, -1))
+assert not traced, traced[0].code
+
 use_onednn_products(), use_quick_masks()  # as when the script is also imported
 for wrong in lambda: x @ x[1:], lambda: x @ x.double(), lambda: torch.mm(x[0], x), lambda: x.bernoulli_(1.5):
     try:
@@ -162,45 +173,6 @@ def test_a_small_policy_gets_options_for_its_python(saved, monkeypatch):
     for threads in (1, 2):
         settings = structs.replace(loop.record.settings, threads=threads)
         assert ("one-thread" in offered(with_record(loop, settings=settings))) == (threads > 1)
-
-
-IMPORTS = PREAMBLE.partition("def learn")[0]
-SCORING = """
-    import torch as th
-    @th.no_grad()  # outer
-    def score():
-        for _ in range(300):
-            with th.no_grad(), th.autocast("cpu", enabled=False):
-                scores = model(x)
-        return scores
-    def unused():
-        with th.no_grad():
-            pass
-    scores = score()
-"""
-
-
-def test_inference_mode_replaces_the_no_grad_around_a_loop(saved):
-    recorded = saved(script("device = 'cpu'", DEEP, SCORING), IMPORTS)
-    finding = offered(recorded.report.loops[0])["inference-mode"]
-    assert [edit.code for edit in finding.fix.edits] == [
-        "@th.inference_mode()  # outer",
-        'with th.inference_mode(), th.autocast("cpu", enabled=False):',
-    ]
-    scores = assert_same_model(recorded, finding)["scores"]
-    assert scores.is_inference() and torch.equal(scores, recorded.variables["scores"])
-
-
-def test_inference_mode_is_not_for_a_program_that_trains(saved):
-    training = TRAINING.replace("learn(", "with torch.no_grad():\n            x.neg_()\n        learn(")
-    loops = saved(script("device = 'cpu'", DEEP, SCORING, training), PREAMBLE).report.loops
-    assert len(loops) == 2 and not any("inference-mode" in offered(each) for each in loops)
-
-
-def test_inference_mode_is_not_for_a_program_that_may_train_later(saved):
-    later = "if scores.isnan().any():\n    (scores * next(model.parameters()).sum()).sum().backward()"
-    (loop,) = saved(script("device = 'cpu'", DEEP, SCORING, later), IMPORTS).report.loops
-    assert "inference-mode" not in offered(loop)
 
 
 def test_checks_stay_on_where_the_program_catches_their_error(saved):

@@ -1,7 +1,5 @@
 """Turning gradients off for code that needs no graph."""
 
-import ast
-import re
 from collections.abc import Iterable
 
 from truestep.analysis.code.branches import needed_for
@@ -18,7 +16,7 @@ from truestep.analysis.flow.graphs import nodes_made
 from truestep.analysis.profile import LoopProfile
 from truestep.findings.fixes.editing import Insert, fix, sketch
 from truestep.findings.fixes.rewriting import Rewrite, indented
-from truestep.findings.model import Edit, Fix
+from truestep.findings.model import Fix
 from truestep.source import SourceLine
 from truestep.trace.timeline import Frame
 
@@ -57,25 +55,6 @@ def run_without_graph(loop: LoopProfile, frames: Iterable[Frame]) -> Fix:
     advice = "Turn gradients off for it, unless a step that was not recorded differentiates its result."
     pieces: list[Insert | str] = [*inserts] or ["with torch.no_grad():\n    ...  # as before"]
     return sketch(advice, *pieces, at=lines[0])
-
-
-def in_inference_mode(lines: Iterable[SourceLine]) -> Fix:
-    """In place of each `torch.no_grad` that the source shows these lines to run under."""
-    guarding = {
-        (line.file.name, node.end_lineno or node.lineno): line.file
-        for line in lines
-        for block in line.path
-        for guard in (*getattr(block, "items", ()), *getattr(block, "decorator_list", ()))
-        for node in ast.walk(guard)
-        if isinstance(node, ast.Attribute) and line.file.imported(node) == "torch.no_grad"
-    }
-    edits = []
-    for (name, number), file in sorted(guarding.items()):
-        old = file.lines[number - 1].rstrip("\r\n")
-        new = re.sub(r"\.no_grad\b", ".inference_mode", old)
-        edits.append(Edit(name, number, old, new, new.strip()))
-    advice = "Use `inference_mode` for `no_grad`. Code outside it may then not change its results in place."
-    return Fix(advice, edits)
 
 
 def without_gradients(lines: Iterable[SourceLine]) -> list[Insert]:

@@ -1,6 +1,7 @@
 """Code for the top of a program that changes how its whole process computes.
 
 None of it touches a model, so checkpoints, pickles, exports and gradients of gradients stay as they were.
+Each kernel is hidden from the compiler, which would trace it where part of a compiled region runs eagerly.
 """
 
 from truestep.analysis.profile import LoopProfile
@@ -49,9 +50,9 @@ def new__use_onednn_products():
     if torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "{ONEDNN_PRODUCT}"):
         with warnings.catch_warnings(), contextlib.suppress(RuntimeError):  # if this ran before
             warnings.simplefilter("ignore")  # that torch's own kernels are replaced
-            kernels.impl("mm", mm, "CPU")
-            kernels.impl("addmm", addmm, "CPU")
-            kernels.impl("bmm", bmm, "CPU")
+            kernels.impl("mm", torch.compiler.disable(mm), "CPU")
+            kernels.impl("addmm", torch.compiler.disable(addmm), "CPU")
+            kernels.impl("bmm", torch.compiler.disable(bmm), "CPU")
     return kernels
 
 
@@ -72,7 +73,7 @@ def new__use_quick_masks():
     kernels = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(), contextlib.suppress(RuntimeError):  # if this ran before
         warnings.simplefilter("ignore")  # that torch's own kernel is replaced
-        kernels.impl("{MASK_KERNEL}", bernoulli_, "CPU")
+        kernels.impl("{MASK_KERNEL}", torch.compiler.disable(bernoulli_), "CPU")
     return kernels
 
 
@@ -91,7 +92,7 @@ def new__keep_pooling_layout():
     kernels = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(), contextlib.suppress(RuntimeError):  # if this ran before
         warnings.simplefilter("ignore")  # that torch's own kernel is replaced
-        kernels.impl("max_pool2d_with_indices_backward", backward, "CPU")
+        kernels.impl("max_pool2d_with_indices_backward", torch.compiler.disable(backward), "CPU")
     return kernels
 
 

@@ -7,7 +7,6 @@ from truestep.analysis.code.models import catches_errors, first_used
 from truestep.analysis.flow.actions import downstream
 from truestep.analysis.profile import LoopProfile
 from truestep.analysis.views.precisions import fast_types, products_by_type
-from truestep.findings.fixes.no_grad import in_inference_mode
 from truestep.findings.fixes.optimizers import with_foreach_updates
 from truestep.findings.fixes.preambles import VALIDATION, skip_validation
 from truestep.findings.fixes.precision import autocast_inside
@@ -33,8 +32,6 @@ _NOTABLE = 0.04  # of the step: a trial cannot tell a gain in less
 # torch has no fused form of these. With a device, it takes their parameters together unasked.
 _FOREACH_ONLY = ("Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
 _FLATTENING = ("aten::flatten", "aten::view", "aten::reshape")
-_TRACKING = 0.3  # of the host's time, at most: under `no_grad` torch still counts versions and follows views
-_TRAINING = ("backward", "autograd", "fit", "Trainer")  # which may come after the steps that were seen
 _CHECK = "aten::_is_all_true"
 
 
@@ -48,7 +45,6 @@ def model_options(loop: LoopProfile) -> Iterator[Finding]:
         _tuned,
         _foreach_updates,
         _validation,
-        _inference,
         compile_options,
     )
     is_seen = loop.windows and not loop.record.unseen_device
@@ -116,13 +112,3 @@ def _validation(loop: LoopProfile) -> Iterator[Finding]:
     if share >= _NOTABLE and not first_used(loop.source, [VALIDATION]):
         why = "Calls of `torch.distributions` take {}, and check every argument and sample."
         yield process_setting(loop, "distribution-checks", share, why, skip_validation(loop))
-
-
-def _inference(loop: LoopProfile) -> Iterator[Finding]:
-    """Not where the program may train: a tensor made in that mode can never be saved for backward."""
-    share, is_training = _TRACKING * loop.share["host"], loop.kind == "train" or loop.training_loops
-    if share >= _NOTABLE and not is_training and not first_used(loop.source, _TRAINING):
-        stacks = {each.stack for each in loop.portions.all}
-        fix = in_inference_mode(line for stack in stacks for line in loop.source_lines(stack))
-        why = "With no gradients, torch still keeps track of tensors, which may take {}."
-        yield process_setting(loop, "inference-mode", share, why, fix)
