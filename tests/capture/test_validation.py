@@ -5,6 +5,7 @@ from textwrap import indent
 import pytest
 
 from tests.running import record
+from truestep.capture.steps.timing import StepTimer
 from truestep.trace.saved.folder import read_run
 
 LOOP = """
@@ -35,6 +36,40 @@ for step, (x, y) in enumerate(DataLoader(table(900))):  # train
 def test_every_step_of_it_is_counted(tmp_path, before, after, when, passes):
     run = record(tmp_path, LOOP.format(before=before, after=after, when=when))
     assert run.counts() == {run.script.where("train"): 900, run.script.where("test"): 10 * passes}
+
+
+TARGETS = """
+target, batches = nn.Sequential(nn.Linear(8, 1)), [(x, y)] * 900
+@torch.no_grad()
+def predict(x, net=target):
+    return net(x)
+for step, (x, y) in enumerate({source}):  # train
+    {before}
+    nn.functional.mse_loss(model(x), y).backward()
+    {after}
+    if step % 150 == 149:
+        for _ in range(10):  # test
+            predict(x, model)
+"""
+
+
+@pytest.mark.parametrize("source", ["batches", "DataLoader(table(900))"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("predict(x)", "optimizer.step()"),
+        ("", "predict(x), optimizer.step()"),
+        ("", "optimizer.step(), predict(x)"),
+    ],
+    ids=["first", "before the update", "last"],
+)
+def test_a_target_is_no_reason_to_book_each_step(tmp_path, monkeypatch, source, before, after):
+    booked, next_step = [], StepTimer.next_step
+    monkeypatch.setattr(StepTimer, "next_step", lambda *given: booked.append(next_step(*given)))
+    body = TARGETS.format(source=source, before=before, after=after)
+    run = record(tmp_path, body, windowed=False)
+    assert run.counts() == {run.script.where("train"): 900, run.script.where("test"): 60}
+    assert len(booked) < 450
 
 
 @pytest.mark.cuda

@@ -177,6 +177,10 @@ class TrainingHooks:
             self._graph_trains |= dict.fromkeys(captures if kind != "model" else (), True)
             if not (self._steps.epochs and self._steps.epochs[-1].loader):
                 return  # nothing is run
+        stretch = self._fast_path.step if evaluating and not self._fast_path.evaluating else None
+        if stretch and self._batches.events.passes(self._steps.places.stack_at(frame), subject):
+            stretch.worked = True
+            return
         self._steps.close_full_window()
         self._steps.device.note_stream()
         began, epochs = perf_counter_ns(), self._steps.epochs

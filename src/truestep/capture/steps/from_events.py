@@ -64,6 +64,30 @@ class StepsFromEvents:
         self._events: dict[tuple[StepEvent, bool, LoopStatement], _LoopEvent] = {}
         self._by_stack: dict[tuple[StepEvent, bool, int], _LoopEvent] = {}
         self._leaders: dict[LiveLoop, _LoopEvent] = {}
+        self._passed: set[_Call] = set()  # on the fast path, in the step that `_passed_in` numbers
+        self._passed_in: tuple[Epoch, int] | None = None
+
+    def passes(self, stack: int, subject: Subject) -> bool:
+        """Whether a stretch of training goes on past a call with no gradients, such as one for a target."""
+        event, call = self._by_stack.get(("model", True, stack)), (stack, subject)
+        if (
+            not event
+            or self.prefetched
+            or not self._places.is_inside(stack, self._steps.epochs[-1].statement)
+        ):
+            return False
+        if event.absorbed:
+            return True
+        if event.loop or call in self._passed_now():  # it may be an inner loop's
+            return False
+        self._passed.add(call)
+        return True
+
+    def _passed_now(self) -> set[_Call]:
+        current = self._steps.epochs[-1]
+        if (now := (current, current.count + current.step.count)) != self._passed_in:
+            self._passed_in, self._passed = now, set()
+        return self._passed
 
     def work(self, kind: StepEvent, stack: int, subject: Subject, evaluating: bool) -> bool:
         """A model was called, a backward pass begins, or an optimizer has stepped.
@@ -115,7 +139,9 @@ class StepsFromEvents:
         if current.loader and evaluating and stack in self.after_prompt:
             self._lead(self.after_prompt[stack], call, scope=current.statement)
             return
-        repeated = event.step is current.step and call in event.calls
+        repeated = (event.step is current.step and call in event.calls) or (
+            evaluating and call in self._passed_now()
+        )
         if event is leader:
             if repeated or (event.step is current.step and self._is_replacement(event, call, current)):
                 event.begins = call
