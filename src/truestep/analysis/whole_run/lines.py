@@ -142,6 +142,8 @@ def reconcile(
             moved = min(ms * scale if origin in long else ms, times[stack])
             times[stack] -= moved
             times[origin] += moved
+    # A line that ran keeps a trace of time, or its operators would be missing from their modules.
+    times |= {stack: max(times[stack], LEAST**2 * traced.estimate(stack)) for stack in traced.time}
     reached = sum(times.values())
     return {stack: ms * total / reached for stack, ms in times.items() if ms > 0}
 
