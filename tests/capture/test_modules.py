@@ -231,6 +231,15 @@ def test_no_flops_are_given_where_the_windows_saw_much_smaller_inputs(saved):
     assert any("inputs change in size" in warning for warning in data["warnings"])
 
 
+def test_the_booking_of_very_short_steps_is_not_taken_for_larger_inputs(saved):
+    body = """
+        for step in range(3000):
+            learn(x[: 3 + step % 2], y[: 3 + step % 2])
+    """
+    data = to_dict(saved(body).report)
+    assert data["loops"][0]["flops"] and not any("change in size" in warning for warning in data["warnings"])
+
+
 @pytest.mark.parametrize("turn", [0, 4], ids=["missed", "seen"])
 def test_a_model_that_runs_every_tenth_step_is_counted_so_or_said_to_be_missed(saved, turn):
     body = f"""

@@ -40,6 +40,7 @@ _FEW_STEPS = 3  # with fewer, one odd step decides the mean
 # Steps before and after the first window are compared given this many of each, and may differ by this much.
 _ENOUGH_TO_COMPARE, _NOISE = 5, 1.07
 _UNTYPICAL = 1.4  # times the mean step, either way: steps of one size stay within that on a busy machine
+_BOOKING_MS = 0.5  # at most: steps near a window are booked alone, where the others may only be counted
 _SOON_AFTER = 200  # steps: later ones may have slowed for reasons of their own
 _MATHS = ("torch.nn.", "torch.optim.", "torch._tensor.backward", "torch.autograd.")
 
@@ -75,7 +76,8 @@ def profile_loop(run: SavedRun, record: LoopRecord, source: Source) -> LoopProfi
         without_device_records(ledger, unseen_device)
     ledger.warnings += warnings + _doubts(record, timing, merged)
     beside = _step_beside(windows, timing) if record.intake.reshaped else None
-    typical = beside is None or 1 / _UNTYPICAL < beside / timing.step_ms < _UNTYPICAL
+    booking = _BOOKING_MS * any(row.count > 1 for row in record.rows)
+    typical = beside is None or timing.step_ms / _UNTYPICAL < beside < timing.step_ms * _UNTYPICAL + booking
     if not typical and beside:
         ledger.warnings.append(
             f"Its inputs change in size, and steps near the detailed windows took {duration(beside)}, "
