@@ -1,12 +1,14 @@
 """Under `truestep run` a training script sees and does what it would under plain Python."""
 
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.running import Script, truestep
+from tests.running import Script, record, truestep
+from truestep.capture.facts.reading import ReadingNotes
 
 pytestmark = pytest.mark.slow
 
@@ -183,3 +185,22 @@ def test_a_debugger_started_inside_a_window_keeps_working(tmp_path):
     assert done.returncode == 0
     assert "('at', 3)" in done.stdout
     assert "('at', 4)" in done.stdout
+
+
+@pytest.mark.parametrize("note", ["fetch_begins", "fetch_ended"])
+def test_an_alarm_while_a_fetch_is_noted_reaches_the_script(tmp_path, monkeypatch, note):
+    alarms = [signal.SIGALRM]
+    monkeypatch.setattr(ReadingNotes, note, lambda *_: alarms and signal.raise_signal(alarms.pop()))
+    body = """
+        import signal
+        def late(number, frame):
+            raise TimeoutError
+        before, timeouts = signal.signal(signal.SIGALRM, late), 0
+        try:
+            for x, y in DataLoader(table(30)):
+                learn(x, y)
+        except TimeoutError:
+            timeouts += 1
+        signal.signal(signal.SIGALRM, before)
+    """
+    assert record(tmp_path, body).variables["timeouts"] == 1

@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -27,9 +28,10 @@ class Origins:
         frames = self._places.user_frames(frame)
         while frames and frames[0].f_code.co_name == "__init__" and _subject(frames[0]) is made:
             del frames[0]
+        # The callback is all C: in Python, what a signal's handler raised there would be dropped.
         key, known = id(made), self._known
         with contextlib.suppress(TypeError):  # it allows no weak reference
-            known[key] = weakref.ref(made, lambda _: known.pop(key, None)), self._places.stack_of(frames)
+            known[key] = weakref.ref(made, partial(known.pop, key)), self._places.stack_of(frames)
 
     def stack_of(self, made: object) -> int:
         """-1 for a copy, and for what was made before the recording began."""

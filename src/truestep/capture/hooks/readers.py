@@ -19,6 +19,7 @@ from typing import Any
 
 from truestep.capture.facts.reading import ReadingNotes
 from truestep.capture.hooks.patches import Patches
+from truestep.capture.process.signals import uninterrupted
 from truestep.capture.stacks.own_frames import hide_our_frames
 from truestep.capture.windows.line_tracer import Ended, LineTracer
 from truestep.trace.saved.reading import ReadingLog, ShrinkKind
@@ -116,6 +117,7 @@ class ReaderHooks:
         elif isinstance(function := inspect.unwrap(function), FunctionType):
             self._tracer.watched[id(function.__code__)] = functools.partial(_from_frame, begin)
 
+    @uninterrupted
     def _begin(self, target: str, action: str, args: Any, kwargs: Any, frame: FrameType) -> Ended:
         sort = "shrink" if action in ("resize", "part", "crop", "kernel") else action
         is_ours = self._caller == (os.getpid(), threading.get_ident())
@@ -125,14 +127,15 @@ class ReaderHooks:
         after = None
         with contextlib.suppress(Exception):
             after = self._before(action, target.replace(":", "."), args, kwargs, frame)
-        began = perf_counter_ns()
 
+        @uninterrupted
         def ended(result: object) -> None:
             self._inside.discard(sort)
             if after:
                 with contextlib.suppress(Exception):
                     after(result, perf_counter_ns() - began)
 
+        began = perf_counter_ns()
         return ended
 
     def _before(self, action: Any, name: str, args: Any, kwargs: Any, frame: FrameType) -> _After | None:

@@ -40,8 +40,8 @@ def in_fetch(frame: FrameType) -> bool:
 
 def in_finalizer() -> bool:
     """An exception raised here would be printed and dropped."""
-    # A finalizer reaches the recording within this many calls.
-    frames = islice(frames_from(sys._getframe(1)), 6)
+    # A finalizer reaches the recording within this many calls, though a sample interrupts it.
+    frames = islice(frames_from(sys._getframe(1)), 16)
     return any(module_of(each) == "weakref" or each.f_code.co_name == WORKER_FINALIZER for each in frames)
 
 

@@ -5,6 +5,7 @@ Models of the same architecture count as one: the folds of a cross-validation, o
 
 import contextlib
 import weakref
+from functools import partial
 
 import torch
 
@@ -29,7 +30,7 @@ class Architectures:
         if key not in self._by_id and isinstance(holder, torch.nn.Module | torch.optim.Optimizer):
             # A lazy module has no shapes yet.
             with contextlib.suppress(Exception), torch._C.DisableTorchFunction():
-                self._by_id[key] = (weakref.ref(holder, lambda _: self._by_id.pop(key)), _hash_of(holder))
+                self._by_id[key] = (weakref.ref(holder, partial(self._by_id.pop, key)), _hash_of(holder))
                 if call in self._calls and self._by_id[key][1]:
                     seen[RENEWED] = _VARIES
         if architecture := self._by_id.get(key, (None, None))[1]:
